@@ -1,0 +1,92 @@
+"""Which nodes belong to backward, and which tensors forward saves for it."""
+
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from .. import _torch
+from .nodes import data_users, is_operator, outputs, tensor_of
+
+
+def is_tangent(node: Node) -> bool:
+    """Whether the node is the gradient of an output, as AOTAutograd names it."""
+    return node.op == "placeholder" and str(node.target).startswith("tangents")
+
+
+def gradient_nodes(graph: Graph) -> dict[Node, None]:
+    """The nodes that cannot run before backward does, in order.
+
+    A joint graph that AOTAutograd did not make has no tangents. There backward starts at the
+    operators that are named for it.
+    """
+    named = any(is_tangent(node) for node in graph.find_nodes(op="placeholder"))
+    found: dict[Node, None] = {}
+    for node in graph.nodes:
+        starts = is_tangent(node) if named else is_operator(node) and "backward" in str(node.target)
+        if node.op != "output" and (starts or any(n in found for n in node.all_input_nodes)):
+            found[node] = None
+    return found
+
+
+def is_view(node: Node) -> bool:
+    """Whether a node of a functional graph is a view of its first argument."""
+    if node.target is operator.getitem:
+        return isinstance(node.args[0], Node) and is_view(node.args[0])
+    return (
+        getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+    )
+
+
+def view_root(node: Node) -> Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    return _torch.StorageWeakRef(tensor.untyped_storage())
+
+
+def first_reader(node: Node, among: Collection[Node] | None = None) -> Node | None:
+    """The first operation that computes with `node`, looking through views."""
+    pending = [node]
+    while pending:
+        for user in data_users(pending.pop(0)):
+            if is_view(user):
+                pending.append(user)
+            elif user.op != "output" and (among is None or user in among):
+                return user
+    return None
+
+
+def saved_by_forward(forward: GraphModule, num_outputs: int) -> list[Node]:
+    """One node for each block of memory that a split forward graph hands to backward."""
+    return _distinct_roots(outputs(forward.graph)[num_outputs:])
+
+
+def saved_in_joint(graph: Graph) -> list[Node]:
+    """The same for a joint graph that runs as it stands, recomputing nothing."""
+    backward = gradient_nodes(graph)
+    return _distinct_roots(
+        node
+        for node in graph.nodes
+        if node not in backward and any(user in backward for user in data_users(node))
+    )
+
+
+def _distinct_roots(nodes: Iterable[object]) -> list[Node]:
+    tensors = (node for node in nodes if isinstance(node, Node) and tensor_of(node) is not None)
+    return list(dict.fromkeys(view_root(node) for node in tensors))
+
+
+def is_unsaved_activation(value: object) -> bool:
+    """Whether a real input was computed under autograd, and its maker does not already keep it."""
+    if not isinstance(value, torch.Tensor) or value.grad_fn is None or tensor_of(value) is None:
+        return False
+    if type(value) is not torch.Tensor:  # A subclass may have no storage to compare.
+        return True
+    kept = [tensor for tensor in _torch.saved_by(value.grad_fn) if type(tensor) is torch.Tensor]
+    return all(storage_of(tensor) != storage_of(value) for tensor in kept)

@@ -1,0 +1,69 @@
+"""The passes as AOTAutograd's hooks."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.fx import GraphModule
+
+from . import _torch
+from .passes.base import Context, Stage
+from .pipeline import Pipeline
+from .recording import saved_in_pair
+from .report import GraphReport
+
+Pair = tuple[GraphModule, GraphModule]
+
+
+@dataclass
+class Hooks:
+    """Runs each stage of a pipeline for one traced graph, and fills in `record` if given."""
+
+    pipeline: Pipeline
+    compiler: Literal["eager", "inductor", "unknown"]
+    record: GraphReport | None = None
+    partitioner: Callable[..., Pair] | None = None
+    activation_inputs: Collection[int] = ()
+    # False after a compile means that it came from AOTAutograd's cache.
+    ran_joint_stage: bool = False
+
+    def run(
+        self, stage: Stage, graph_module: GraphModule, num_outputs: int | None = None
+    ) -> GraphModule:
+        self.ran_joint_stage |= stage == "joint"
+        context = Context(self.compiler, num_outputs)
+        snapshots = self.record.snapshots if self.record else None
+        graph_module = self.pipeline.run(stage, graph_module, context, snapshots)
+        if self.record:
+            self.record.remarks += context.remarks
+        return graph_module
+
+    def inference(self, graph_module: GraphModule) -> GraphModule:
+        return self.run("split", self.run("joint", graph_module))
+
+    def partition(self, joint: GraphModule, inputs: Any, **options: Any) -> Pair:
+        split = self.partitioner or _torch.min_cut_partition
+        num_outputs = options["num_fwd_outputs"]
+        stock = _torch.copy_graph_module(joint) if self.record else None
+        forward, backward = split(self.run("joint", joint, num_outputs), inputs, **options)
+        forward, backward = self.run("split", forward), self.run("split", backward)
+        if self.record and stock:
+            # Nested regions are split first, so the outermost graph has the last word.
+            measure = functools.partial(
+                saved_in_pair, num_outputs=num_outputs, activations=self.activation_inputs
+            )
+            self.record.saved_before = measure(*split(stock, inputs, **options))
+            self.record.saved_after = measure(forward, backward)
+        return forward, backward
+
+
+def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> Pair:
+    """A `partition_fn` for `functorch.compile`: the default passes, then PyTorch's min-cut."""
+    owned = _torch.copy_graph_module(joint)
+    return Hooks(Pipeline(None), "unknown").partition(owned, inputs, **options)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """The default passes' rules, for the `decompositions` of `functorch.compile`."""
+    return Pipeline(None).decompositions({})

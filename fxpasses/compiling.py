@@ -1,0 +1,78 @@
+"""Taking one of Dynamo's graphs through Inductor's front end, with the passes hooked in."""
+
+import contextlib
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from . import _torch
+from .analysis.nodes import graph_modules
+from .aot import Hooks
+from .errors import FxPassesError
+
+aten = torch.ops.aten
+
+
+def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The config that `torch.compile` would give stock Inductor."""
+    modes = _torch.list_mode_options()
+    if mode is not None and mode not in modes:
+        raise FxPassesError(f"unknown mode {mode!r}; use one of {', '.join(modes)}")
+    known = _torch.inductor_config.get_config_copy() if options else {}
+    for name in options or ():
+        if str(name).replace("-", "_") not in known:
+            close = difflib.get_close_matches(str(name), known)
+            raise FxPassesError(
+                f"unknown option {name!r}; options are Inductor's, which "
+                "torch._inductor.list_options() lists"
+                + (f". Did you mean {' or '.join(close)}?" if close else "")
+            )
+    try:
+        return _torch.InductorOptions(mode, options, None).config
+    except RuntimeError as error:  # A value of the wrong type.
+        raise FxPassesError(f"bad option: {error}") from error
+
+
+def compile_graph(
+    graph_module: GraphModule,
+    inputs: Sequence[Any],
+    hooks: Hooks,
+    settings: Mapping[str, Any],
+    *,
+    key: str | None,
+    generate_code: bool,
+) -> Callable[..., Any]:
+    """Run the joint and split stages. Without `generate_code` the graphs run eagerly."""
+
+    def inner_compile(graph: GraphModule, example_inputs: Any, **options: Any) -> Any:
+        if options.get("is_inference"):
+            graph = hooks.inference(graph)
+        if generate_code:
+            return _torch.compile_fx_inner(graph, example_inputs, **options)
+        return _torch.as_output_code(_tolerating_any_strides(graph))
+
+    with _torch.inductor_config.patch(dict(settings)):
+        decompositions = hooks.pipeline.decompositions(_torch.inductor_decompositions())
+    patches = {**settings, "custom_partitioner_fn": _torch.as_partitioner(hooks.partition, key)}
+    # The cache of generated code is keyed on the rewritten graphs, so it is never stale.
+    cached = generate_code and key is not None
+    with contextlib.nullcontext() if cached else _torch.without_aot_cache():
+        return _torch.compile_fx(
+            graph_module,
+            inputs,
+            inner_compile=inner_compile,
+            config_patches=patches,
+            decompositions=decompositions,
+        )
+
+
+def _tolerating_any_strides(graph_module: GraphModule) -> GraphModule:
+    """Eager kernels do not always return the strides that were traced."""
+    for module in graph_modules(graph_module):
+        for node in module.graph.find_nodes(op="call_function", target=aten.view.default):
+            node.target = aten.reshape.default
+        module.recompile()
+    return graph_module

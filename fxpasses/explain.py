@@ -1,0 +1,86 @@
+"""Asking what the passes would do, without compiling or changing anything."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from . import _torch
+from .backend import Backend
+from .errors import FxPassesError
+from .exported import rewrite
+from .pipeline import PassLike, Pipeline
+from .report import GraphReport, Report
+from .rollback import rolled_back
+
+
+def explain(
+    model_or_program: Callable[..., Any] | ExportedProgram,
+    args: tuple[Any, ...] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    passes: Iterable[PassLike] | None = None,
+    dynamic: bool | None = None,
+) -> Report:
+    """Report what the passes do, and what is saved for backward before and after them.
+
+    A model or function is traced as the backend would, and runs forward once on `args`.
+    For an `ExportedProgram` or a `GraphModule` the report is that of `apply`; with `args`, the
+    graphs of compiling the result follow.
+    """
+    _check_arguments(model_or_program, args, kwargs)
+    pipeline = Pipeline(passes)
+    model: Any = model_or_program
+    graphs = []
+    if isinstance(model_or_program, ExportedProgram | GraphModule):
+        graphs.append(GraphReport(f"apply on the {_kind(model)}"))
+        model = rewrite(model, pipeline, graphs[0])
+        if args is None and kwargs is None:
+            return Report(graphs)
+        model = model.module() if isinstance(model, ExportedProgram) else model
+    backend = _Tracer(pipeline.passes)
+    with _torch.scratch_dynamo(backend.new_codes) as isolation, rolled_back(model, args, kwargs):
+        traced = torch.compile(
+            _torch.uncompiled(model), backend=backend, dynamic=dynamic, **isolation
+        )
+        traced(*args or (), **kwargs or {})
+    return Report(graphs + backend.report.graphs)
+
+
+class _Tracer(Backend):
+    """Makes the graphs that Inductor would get, and runs them eagerly."""
+
+    def __init__(self, passes: Iterable[PassLike]) -> None:
+        super().__init__(passes)
+        self._generates_code = False
+        self.new_codes: list[CodeType] = []
+
+    def _compile(
+        self, graph_module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
+    ) -> Callable[..., Any]:
+        code = _torch.compiling_code()
+        if code is not None and not _torch.cache_entries(code):
+            self.new_codes.append(code)
+        return super()._compile(graph_module, inputs, settings)
+
+
+def _kind(program: object) -> str:
+    return "ExportedProgram" if isinstance(program, ExportedProgram) else "GraphModule"
+
+
+def _check_arguments(model: object, args: object, kwargs: object) -> None:
+    is_program = isinstance(model, ExportedProgram | GraphModule)
+    if not (is_program or callable(model)) or isinstance(model, type | torch.jit.ScriptModule):
+        raise FxPassesError(
+            "explain takes an nn.Module, a function, an ExportedProgram or a GraphModule, "
+            f"not {type(model).__name__}"
+        )
+    if args is None and kwargs is None and not is_program:
+        raise FxPassesError("explain needs example inputs for a model: explain(model, (x,))")
+    if args is not None and not isinstance(args, tuple):
+        raise FxPassesError(f"args must be a tuple such as (x,), not {type(args).__name__}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise FxPassesError(f"kwargs must be a dict, not {type(kwargs).__name__}")

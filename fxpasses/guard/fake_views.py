@@ -1,0 +1,50 @@
+"""Letting Dynamo trace past a forbidden view, so that the backend can mend it."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..analysis.strides import FALLIBLE_VIEWS, forbidden_view
+from ..backend import mends_views
+
+_lock = threading.Lock()
+_open_blocks = 0
+
+
+@contextlib.contextmanager
+def lenient_fake_views() -> Iterator[None]:
+    """Fake tensors have no hook above their cache, so this wraps their mode's `dispatch`."""
+    global _open_blocks
+    mode = _torch.FakeTensorMode
+    with _lock:
+        if not _open_blocks:
+            mode.dispatch = _lenient(mode.dispatch)
+        _open_blocks += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks -= 1
+            if not _open_blocks:
+                mode.dispatch = mode.dispatch.__wrapped__
+
+
+def _lenient(strict: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(strict)
+    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_view = op in FALLIBLE_VIEWS and isinstance(args[0], _torch.FakeTensor)
+        backend = is_view and forbidden_view(op, args) and _torch.compiling_backend()
+        if backend:
+            if not mends_views(backend):
+                # Another backend could lose a write through the copy. Eager mode will not.
+                _torch.graph_break("This view needs a copy, which safe_views makes in eager mode.")
+            with mode:
+                args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
+        return strict(mode, op, types, args, kwargs or {})
+
+    return dispatch

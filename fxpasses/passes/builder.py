@@ -1,0 +1,93 @@
+"""Adding nodes that carry an example value and the user's source line."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .. import _torch
+from ..analysis.nodes import value_of
+from ..analysis.strides import inverse_order
+
+aten = torch.ops.aten
+
+INHERITED_META = (
+    *("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "torch_fn"),
+    *("fwd_source_fn_stack", "from_node", "seq_nr", "custom"),
+)
+
+
+class Builder:
+    """Inserts nodes before `before`, attributed to `origin`."""
+
+    def __init__(self, before: Node, origin: Node | None = None) -> None:
+        self.before, self.origin = before, origin or before
+
+    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        with self.before.graph.inserting_before(self.before):
+            node = self.before.graph.call_function(op, args, kwargs)
+        node.meta.update({k: v for k, v in self.origin.meta.items() if k in INHERITED_META})
+        refresh_value(node)
+        return node
+
+    def size(self, node: Node) -> list[Any]:
+        return self._lengths(aten.sym_size.int, node, value_of(node).shape)
+
+    def stride(self, node: Node) -> list[Any]:
+        return self._lengths(aten.sym_stride.int, node, value_of(node).stride())
+
+    def _lengths(self, op: Any, node: Node, lengths: Sequence[Any]) -> list[Any]:
+        return [
+            length if isinstance(length, int) else self.call(op, node, dim)
+            for dim, length in enumerate(lengths)
+        ]
+
+    def permute(self, node: Node, order: Sequence[int]) -> Node:
+        is_identity = list(order) == sorted(order)
+        return node if is_identity else self.call(aten.permute.default, node, list(order))
+
+    def contiguous_copy(self, node: Node) -> Node:
+        return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    def empty_like(self, node: Node, order: Sequence[int], anchor: Node) -> Node:
+        """Memory with the metadata of `node`, laid out in `order`, that waits for `anchor`."""
+        size, value = self.size(node), value_of(node)
+        empty = self.call(
+            aten.new_empty.default,
+            anchor,
+            [size[dim] for dim in order],
+            dtype=value.dtype,
+            device=value.device,
+        )
+        return self.permute(empty, inverse_order(order))
+
+
+def evaluate(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run `op` on example values."""
+    leaves = _torch.pytree.tree_leaves((args, kwargs))
+    modes = (leaf.fake_mode for leaf in leaves if isinstance(leaf, _torch.FakeTensor))
+    fake_mode = next(modes, contextlib.nullcontext())
+    # The graph's dtypes are settled, so autocast must not choose again.
+    with fake_mode, _torch.enable_python_dispatcher(), _torch.without_autocast():
+        return op(*args, **kwargs)
+
+
+def refresh_value(node: Node) -> None:
+    """Compute `meta["val"]` from the inputs', where they all have one."""
+    if all("val" in source.meta for source in node.all_input_nodes):
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+        assert callable(node.target)
+        node.meta["val"] = evaluate(node.target, args, kwargs)
+
+
+def erase_unused(*nodes: Node) -> None:
+    """Remove `nodes` if nothing reads them, and in turn the pure nodes that only they read."""
+    pending, erased = list(nodes), set()
+    while pending:
+        node = pending.pop()
+        if node not in erased and not node.users and not node.is_impure():
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)
+            erased.add(node)

@@ -1,0 +1,87 @@
+"""The rule as decompositions, for views that would fail while AOTAutograd traces."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ... import _torch
+from ...analysis.source import running_source, source_of
+from ...analysis.strides import FALLIBLE_VIEWS, describe_layout, forbidden_view, may_overlap
+from ...errors import UnsafeRewriteError
+
+aten = torch.ops.aten
+
+META_KEY = "fxpasses_copy"
+
+
+class TracedCopy(NamedTuple):
+    reason: str
+    source: str
+    stands_for_alias: bool
+    # For a base whose elements overlap: whether it has been written to since.
+    was_written: Callable[[], bool] | None
+
+
+def is_traced_copy(node: Node) -> bool:
+    return META_KEY in node.meta and node.target is aten.clone.default
+
+
+def traced_copies(graph: Graph) -> dict[Node, TracedCopy]:
+    clones = graph.find_nodes(op="call_function", target=aten.clone.default)
+    return {node: node.meta[META_KEY] for node in clones if is_traced_copy(node)}
+
+
+def refuse_overlapping_writes(graph_module: GraphModule) -> None:
+    """Functionalization sums the writes to overlapping elements, which no user means."""
+    for node, copy in traced_copies(graph_module.graph).items():
+        if copy.was_written is not None and copy.was_written():
+            raise UnsafeRewriteError(
+                f"{copy.source}: this view needs a copy, its base has overlapping elements (as "
+                "after expand), and one of the two is written to. Call .contiguous() first."
+            )
+        # The graph may be pickled, and the check holds a traced tensor.
+        node.meta[META_KEY] = copy._replace(was_written=None)
+
+
+def _copy(tensor: torch.Tensor, wanted: str, stands_for_alias: bool = True) -> torch.Tensor:
+    copy = aten.clone.default(tensor, memory_format=torch.contiguous_format)
+    node = _torch.traced_node(copy)
+    if node is not None:
+        # A backward that Dynamo did not trace is running for real, inside `autograd.grad`.
+        source = running_source(inside="_engine_run_backward") if _torch.in_backward() else ""
+        node.meta[META_KEY] = TracedCopy(
+            f"copied: {describe_layout(tensor)} forbid {wanted}",
+            source or source_of(node),
+            stands_for_alias,
+            _watch_writes() if stands_for_alias and may_overlap(tensor) else None,
+        )
+    return copy
+
+
+def _watch_writes() -> Callable[[], bool] | None:
+    operand = _torch.functionalized_operand()
+    if operand is None:
+        return None
+    return functools.partial(_has_changed, operand, _torch.version_of(operand))
+
+
+def _has_changed(tensor: torch.Tensor, version: int) -> bool:
+    return _torch.version_of(tensor) != version
+
+
+def _copy_if_forbidden(op: Any, tensor: torch.Tensor, *rest: Any) -> Any:
+    wanted = forbidden_view(op, (tensor, *rest))
+    if wanted is None:
+        return NotImplemented
+    if op is aten.view_copy.default:
+        return aten.view.default(_copy(tensor, wanted, stands_for_alias=False), *rest)
+    return op(_copy(tensor, wanted), *rest)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    op: functools.partial(_copy_if_forbidden, op)
+    for op in (*FALLIBLE_VIEWS, aten.view_copy.default)
+}

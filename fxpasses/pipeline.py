@@ -1,0 +1,150 @@
+"""The order of the passes, their stages and their cache key."""
+
+import functools
+import hashlib
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+from .analysis.listing import listing
+from .errors import FxPassesError
+from .passes import ContiguousBeforeView, Pass, default_passes
+from .passes.base import STAGES, Context, Stage, running_in
+from .passes.contiguous_before_view.tracing import is_traced_copy
+from .report import Snapshot
+
+PassLike = Pass | Callable[[GraphModule], PassResult | GraphModule | None] | str
+
+
+class Pipeline:
+    """A checked list of passes."""
+
+    def __init__(self, passes: Iterable[PassLike] | None) -> None:
+        if passes is None:
+            passes = default_passes()
+        if isinstance(passes, str) or not isinstance(passes, Iterable):
+            raise FxPassesError(f"passes must be a list of passes or None, not {passes!r}")
+        self.passes = [_checked(item) for item in passes]
+
+    def cache_key(self) -> str | None:
+        """A digest of all that decides the result, or None if some pass has no key."""
+        digest = hashlib.sha256(_source_digest())
+        for item in self.passes:
+            key = item.cache_key() if isinstance(item, Pass) else None
+            if key is None:
+                return None
+            kind = type(item)
+            digest.update(repr((kind.__module__, kind.__qualname__, _stage(item), key)).encode())
+        return digest.hexdigest()
+
+    def decompositions(self, table: Mapping[Any, Any]) -> dict[Any, Callable[..., Any]]:
+        """`table` with the passes' rules, which fall back on it where they decline."""
+        merged = dict(table)
+        for item in self.passes:
+            for op, rule in (item.decompositions() if isinstance(item, Pass) else {}).items():
+                merged[op] = (
+                    functools.partial(_first_of, rule, merged[op]) if op in merged else rule
+                )
+        return merged
+
+    def run(
+        self,
+        stage: Stage,
+        graph_module: GraphModule,
+        context: Context,
+        snapshots: list[Snapshot] | None = None,
+    ) -> GraphModule:
+        """Run one stage's passes on a graph that the caller owns."""
+        unseen_copies = True
+        for item in self.passes:
+            if _stage(item) != stage:
+                continue
+            # The copies made while tracing count as the work of the pass that supplied the rule.
+            hide = is_traced_copy if unseen_copies else _nothing
+            before = listing(graph_module, hide) if snapshots is not None else ""
+            context.root = graph_module
+            graph_module, modified = _run_pass(item, graph_module, context)
+            unseen_copies = unseen_copies and not isinstance(item, ContiguousBeforeView)
+            if snapshots is not None and modified:
+                after = listing(graph_module, is_traced_copy if unseen_copies else _nothing)
+                if after != before:
+                    snapshots.append(Snapshot(name_of(item), stage, before, after))
+        return graph_module
+
+
+def name_of(item: object) -> str:
+    return type(item).__name__ if isinstance(item, Pass) else getattr(item, "__name__", repr(item))
+
+
+def _nothing(node: Node) -> bool:
+    return False
+
+
+def _stage(item: object) -> Stage:
+    return item.stage if isinstance(item, Pass) else "traced"
+
+
+def _first_of(rule: Any, fallback: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = rule(*args, **kwargs)
+    return fallback(*args, **kwargs) if result is NotImplemented else result
+
+
+def _checked(item: object) -> Callable[..., Any]:
+    builtin = {name_of(each): each for each in default_passes()}
+    if isinstance(item, str) and item in builtin:
+        return builtin[item]
+    if isinstance(item, type):
+        raise FxPassesError(f"passes holds the class {item.__name__}; write {item.__name__}()")
+    if not callable(item):
+        raise FxPassesError(
+            f"unknown pass {item!r}; a pass is an fxpasses.Pass, a callable that takes a "
+            f"GraphModule, or one of the names {', '.join(builtin)}"
+        )
+    if _stage(item) not in STAGES:
+        raise FxPassesError(
+            f"{name_of(item)} has the unknown stage {_stage(item)!r}; use {', '.join(STAGES)}"
+        )
+    return item
+
+
+def _run_pass(item: Any, graph_module: GraphModule, context: Context) -> PassResult:
+    try:
+        with running_in(context):
+            result = item(graph_module)
+    except FxPassesError:
+        raise
+    except Exception as error:
+        raise FxPassesError(
+            f"{name_of(item)} failed{_at_node(error)}: {type(error).__name__}: {error}\n"
+            "To run without it, leave it out of passes=; fxpasses.default_passes() lists them."
+        ) from error
+    if isinstance(item, Pass) and type(item).__call__ is Pass.__call__:
+        return result
+    if result is None or isinstance(result, GraphModule):
+        result = PassResult(graph_module if result is None else result, True)
+    if not isinstance(result, PassResult):
+        raise FxPassesError(
+            f"{name_of(item)} returned {type(result).__name__}; a pass returns a PassResult, "
+            "a GraphModule, or None if it worked in place"
+        )
+    result.graph_module.recompile()
+    return result
+
+
+def _at_node(error: Exception) -> str:
+    """The node that the failing pass was working on, from the innermost frame that has one."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    nodes = (frame.f_locals.get("node") for frame in reversed(frames))
+    return next((f" at node {node.name}" for node in nodes if isinstance(node, Node)), "")
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()

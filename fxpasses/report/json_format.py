@@ -1,0 +1,45 @@
+"""Reports as JSON."""
+
+import dataclasses
+import json
+import typing
+from typing import Any
+
+from ..errors import FxPassesError
+from .data import GraphReport
+
+FORMAT_VERSION = 1
+
+
+def dumps(graphs: list[GraphReport]) -> str:
+    document = {"format_version": FORMAT_VERSION, "graphs": list(map(dataclasses.asdict, graphs))}
+    return json.dumps(document, indent=1)
+
+
+def loads(content: str | bytes) -> list[GraphReport]:
+    try:
+        document = json.loads(content)
+    except ValueError as error:
+        raise FxPassesError(f"not JSON: {error}") from error
+    if not isinstance(document, dict) or "format_version" not in document:
+        raise FxPassesError("not an fxpasses report: it has no format_version")
+    if document["format_version"] != FORMAT_VERSION:
+        raise FxPassesError(
+            f"format_version is {document['format_version']!r}, "
+            f"and this release reads version {FORMAT_VERSION}"
+        )
+    return _decode(list[GraphReport], document.get("graphs"), "graphs")
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    container = typing.get_origin(kind)
+    expected = dict if dataclasses.is_dataclass(kind) else list if container else kind
+    if not isinstance(value, expected):
+        raise FxPassesError(f"{where} should be a {expected.__name__}, not {value!r:.40}")
+    if container:
+        item = typing.get_args(kind)[0]
+        return container(_decode(item, v, f"{where}[{i}]") for i, v in enumerate(value))
+    if isinstance(value, dict):
+        hints = typing.get_type_hints(kind)
+        return kind(**{k: _decode(t, value.get(k), f"{where}.{k}") for k, t in hints.items()})
+    return value

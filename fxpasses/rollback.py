@@ -1,0 +1,79 @@
+"""Running a model and then undoing what the run changed."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from . import _torch
+from .analysis.saved import storage_of
+from .analysis.writes import is_plain, written_tensors
+from .eager_mode import EagerMode
+from .errors import FxPassesError
+
+
+class _Journal(EagerMode):
+    """Copies each tensor that existed beforehand, just before it is written to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made_here: set[Any] = set()
+        self._originals: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+
+    def call(self, op: Any, args: Any, kwargs: Any) -> Any:
+        for tensor in written_tensors(op, args, kwargs):
+            if storage_of(tensor) not in self._made_here:
+                self._originals.append((tensor, tensor.clone(), _torch.version_of(tensor)))
+        result = op(*args, **kwargs)
+        if is_plain(result) and _allocates(op):
+            self._made_here.add(storage_of(result))
+        return result
+
+    def undo(self, versions: dict[torch.Tensor, int]) -> None:
+        for tensor, original, version in reversed(self._originals):
+            if tensor.is_inference():
+                with torch.inference_mode():
+                    tensor.copy_(original)
+            else:
+                tensor.detach().copy_(original)
+                # A backward that is still to run checks that its saved tensors were not written.
+                _torch.set_versions((tensor,), (version,))
+        _torch.set_versions(tuple(versions), tuple(versions.values()))
+
+
+def _allocates(op: Any) -> bool:
+    if not isinstance(op, _torch.OpOverload) or op is torch.ops.aten._unsafe_view.default:
+        return False
+    return all(result.alias_info is None for result in _torch.schema(op).returns)
+
+
+@contextlib.contextmanager
+def rolled_back(model: Any, *inputs: Any) -> Iterator[None]:
+    """On exit restore tensors' values, gradients, modules' attributes and the random state."""
+    owner = getattr(model, "__self__", model)
+    modules = list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
+    tensors = [leaf for leaf in _torch.pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    tensors += [*owner.parameters(), *owner.buffers()] if modules else []
+    if any(torch.nn.parameter.is_lazy(tensor) for tensor in tensors):
+        raise FxPassesError("the model has lazy parameters; run it once before explain")
+    gradients = [(tensor, tensor.grad) for tensor in tensors if tensor.is_leaf]
+    versions = {t: _torch.version_of(t) for t in tensors if not t.is_inference()}
+    # Parameters, buffers and submodules live in dicts among a module's attributes.
+    containers: list[Any] = [vars(module) for module in modules]
+    containers += [v for c in containers for v in c.values() if isinstance(v, dict | list | set)]
+    contents = [container.copy() for container in containers]
+    journal = _Journal()
+    python_state = random.getstate()
+    try:
+        with torch.random.fork_rng(), journal:
+            yield
+    finally:
+        random.setstate(python_state)
+        journal.undo(versions)
+        for tensor, gradient in gradients:
+            tensor.grad = gradient
+        for container, content in zip(containers, contents, strict=True):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)

@@ -1,0 +1,44 @@
+import contextlib
+import os
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True, params=DEVICES)
+def device(request):
+    """Every test runs on each device, as the default one, with a fresh Dynamo and seed."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with contextlib.nullcontext() if request.param == "cpu" else torch.device(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+def compiler(request):
+    return request.param
+
+
+@pytest.fixture
+def empty_cache():
+    from torch._inductor.utils import fresh_cache
+
+    with fresh_cache():
+        torch._dynamo.utils.counters.clear()
+        yield torch._dynamo.utils.counters["aot_autograd"]

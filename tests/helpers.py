@@ -1,0 +1,82 @@
+import inspect
+from pathlib import Path
+
+import torch
+
+import fxpasses
+
+aten = torch.ops.aten
+
+
+def leaves(*shapes, **options):
+    return tuple(torch.randn(shape, requires_grad=True, **options) for shape in shapes)
+
+
+def step(function, args, parameters=()):
+    """The outputs, and the gradients of a fixed random weighting of them."""
+    if isinstance(function, torch.nn.Module):
+        parameters = [*parameters, *function.parameters()]
+    wanted = [t for t in (*args, *parameters) if torch.is_tensor(t) and t.requires_grad]
+    torch.manual_seed(1)
+    outputs = torch.utils._pytree.tree_leaves(function(*args))
+    torch.manual_seed(2)
+    terms = [(o * torch.randn(o.shape)).sum().real for o in outputs if o.requires_grad]
+    gradients = torch.autograd.grad(sum(terms), wanted, allow_unused=True) if terms else ()
+    return [output.detach() for output in outputs], gradients
+
+
+def assert_same_step(function, reference, args, tolerance=1e-4):
+    actual, expected = step(function, args), step(reference, args)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def check_backend(function, args, compiler="eager", passes=None, reference=None, **options):
+    """Assert that the compiled step is eager's, and return the report."""
+    backend = fxpasses.Backend(passes, compiler)
+    compiled = torch.compile(function, backend=backend, **options)
+    assert_same_step(compiled, reference or function, args)
+    assert backend.report.graphs
+    return backend.report
+
+
+def remarks(report, pass_name, applied=True):
+    return [r for r in report.remarks if (r.pass_name, r.applied) == (pass_name, applied)]
+
+
+def count(program, target):
+    return sum(node.target == target for node in program.graph.nodes)
+
+
+def autograd_nodes(tensor):
+    pending, names = [tensor.grad_fn], set()
+    for node in pending:
+        names.add(node.name().rpartition("::")[2])
+        pending += [child for child, _ in node.next_functions if child is not None]
+    return names
+
+
+def line_of(code, text):
+    """`file.py:12` for the first line of a function or class that holds `text`."""
+    lines, start = inspect.getsourcelines(code)
+    offset = next(i for i, line in enumerate(lines) if text in line)
+    return f"{Path(inspect.getsourcefile(code)).name}:{start + offset}"
+
+
+class Wrap(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def export(function, args, **options):
+    module = function if isinstance(function, torch.nn.Module) else Wrap(function)
+    return torch.export.export(module, args, **options)
+
+
+def frozen(module, *trainable):
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(name in trainable)
+    return module
