@@ -42,6 +42,7 @@ SYMBOLS = {
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "OutputCode": "torch._inductor.output_code:OutputCode",
+    "PlainAOTOutput": "torch._functorch._aot_autograd.descriptors:PlainAOTOutput",
     "ShortenTraceback": "torch._dynamo.exc:ShortenTraceback",
     "StorageWeakRef": "torch.multiprocessing.reductions:StorageWeakRef",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
@@ -165,7 +166,7 @@ def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
 def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """Run the kernel itself, so that an active dispatch mode sees only the calls that it makes."""
     key = getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device.type))
-    return op._op_dk(key, *args, **kwargs)
+    return op.redispatch(torch.DispatchKeySet(key), *args, **kwargs)
 
 
 # Tracing
@@ -189,6 +190,20 @@ def functionalized_operand() -> torch.Tensor | None:
             return operand if isinstance(operand, torch.Tensor) else None
         frame = frame.f_back
     return None
+
+
+def in_aot_runtime() -> bool:
+    """Whether the caller runs on behalf of a function that AOTAutograd compiled."""
+    frame: Any = sys._getframe()
+    while frame is not None and not frame.f_code.co_filename.endswith("runtime_wrappers.py"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def user_output_indices(graph: torch.fx.Graph) -> list[int | None]:
+    """For each output of AOTAutograd's graph, its index among the traced graph's outputs."""
+    descriptions = graph.output_node().meta.get("desc") or ()
+    return [d.idx if isinstance(d, _get("PlainAOTOutput")) else None for d in descriptions]
 
 
 def in_backward() -> bool:
@@ -342,13 +357,11 @@ def as_output_code(graph_module: GraphModule) -> Any:
 @functools.cache
 def _eager_code_type() -> type:
     class EagerCode(_get("OutputCode")):  # type: ignore[misc]
-        _boxed_call = True
-
         def __init__(self, graph_module: GraphModule) -> None:
             # Taking the inputs as a list lets the graph free each one after its last use.
             graph_module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
             graph_module.recompile()
-            self.graph_module = graph_module
+            self.graph_module, self._boxed_call = graph_module, True
 
         def __call__(self, inputs: list[Any]) -> Any:
             return self.graph_module.forward(inputs)

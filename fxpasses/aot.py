@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch.fx import GraphModule
 
 from . import _torch
+from .analysis.nodes import outputs, tensor_of
 from .passes.base import Context, Stage
 from .pipeline import Pipeline
 from .recording import saved_in_pair
@@ -25,18 +27,22 @@ class Hooks:
     record: GraphReport | None = None
     partitioner: Callable[..., Pair] | None = None
     activation_inputs: Collection[int] = ()
+    promised_outputs: Sequence[torch.Tensor | None] = ()
     # False after a compile means that it came from AOTAutograd's cache.
     ran_joint_stage: bool = False
 
-    def run(
-        self, stage: Stage, graph_module: GraphModule, num_outputs: int | None = None
-    ) -> GraphModule:
+    def run(self, stage: Stage, graph_module: GraphModule, **facts: Any) -> GraphModule:
         self.ran_joint_stage |= stage == "joint"
-        context = Context(self.compiler, num_outputs)
+        context = Context(self.compiler, promised_outputs=self.promised_outputs, **facts)
         snapshots = self.record.snapshots if self.record else None
         graph_module = self.pipeline.run(stage, graph_module, context, snapshots)
         if self.record:
             self.record.remarks += context.remarks
+        return graph_module
+
+    def traced(self, graph_module: GraphModule) -> GraphModule:
+        graph_module = self.run("traced", graph_module)
+        self.promised_outputs = [tensor_of(node) for node in outputs(graph_module.graph)]
         return graph_module
 
     def inference(self, graph_module: GraphModule) -> GraphModule:
@@ -46,7 +52,9 @@ class Hooks:
         split = self.partitioner or _torch.min_cut_partition
         num_outputs = options["num_fwd_outputs"]
         stock = _torch.copy_graph_module(joint) if self.record else None
-        forward, backward = split(self.run("joint", joint, num_outputs), inputs, **options)
+        weights = options.get("static_lifetime_input_indices") or ()
+        joint = self.run("joint", joint, num_forward_outputs=num_outputs, weight_indices=weights)
+        forward, backward = split(joint, inputs, **options)
         forward, backward = self.run("split", forward), self.run("split", backward)
         if self.record and stock:
             # Nested regions are split first, so the outermost graph has the last word.

@@ -14,7 +14,7 @@ from . import _torch
 from .analysis.saved import is_unsaved_activation
 from .aot import Hooks
 from .compiling import compile_graph, inductor_settings
-from .deferred_views import defer_copied_input_views
+from .deferred_views import defer_copied_input_views, eager_for_linked_inputs
 from .errors import FxPassesError
 from .passes import ContiguousBeforeView
 from .pipeline import PassLike, Pipeline
@@ -63,7 +63,8 @@ class Backend:
         try:
             self._settings = inductor_settings(mode, options)
             finish = defer_copied_input_views(graph_module)
-            return finish(self._compile(graph_module, example_inputs, self._settings))
+            compiled = self._compile(graph_module, example_inputs, self._settings)
+            return finish(eager_for_linked_inputs(graph_module, compiled))
         except FxPassesError as error:
             raise _torch.passing_through_dynamo(error) from error.__cause__
 
@@ -86,7 +87,7 @@ class Backend:
         hooks = Hooks(
             self._pipeline, self._compiler, record, partitioner, self._activations(inputs)
         )
-        graph_module = hooks.run("traced", graph_module)
+        graph_module = hooks.traced(graph_module)
 
         def build(generate_code: bool) -> Callable[..., Any]:
             return compile_graph(

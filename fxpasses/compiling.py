@@ -51,6 +51,8 @@ def compile_graph(
         if options.get("is_inference"):
             graph = hooks.inference(graph)
         if generate_code:
+            # Inductor would pickle our decompositions into its cache key, fail, and not cache.
+            options.pop("get_decomp_fn", None)
             return _torch.compile_fx_inner(graph, example_inputs, **options)
         return _torch.as_output_code(_tolerating_any_strides(graph))
 

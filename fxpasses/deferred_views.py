@@ -1,9 +1,6 @@
-"""Views of a graph's inputs that need a copy and are returned.
+"""What a compiled graph must leave to eager mode, where `safe_views` keeps copies in step."""
 
-A compiled graph cannot keep such a copy in step with the caller's tensor. `safe_views` can, so
-these views are taken out of the graph and made in eager mode, after it has run.
-"""
-
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +9,20 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from . import _torch
+from .analysis.effects import effects_of
 from .analysis.nodes import outputs, tensor_of, value_of
 from .analysis.saved import storage_of
 from .analysis.views import is_forbidden
+from .linked_copies import any_linked
 
 Function = Callable[..., Any]
 
 
 def defer_copied_input_views(graph_module: GraphModule) -> Callable[[Function], Function]:
-    """Drop them from Dynamo's graph, and return what adds them back to its compiled form."""
+    """Drop from Dynamo's graph the returned views of inputs that need a copy.
+
+    Returns a wrapper for the compiled graph that makes those views after it has run.
+    """
     graph = graph_module.graph
     results = outputs(graph) if any(map(is_forbidden, graph.nodes)) else []
     chains = {node: _alias_chain(node) for node in results if isinstance(node, Node)}
@@ -39,6 +41,18 @@ def defer_copied_input_views(graph_module: GraphModule) -> Callable[[Function], 
     graph.output_node().args = (tuple(kept),)
     graph_module.recompile()
     return lambda compiled: lambda *args: epilogue(*args, *compiled(*args))
+
+
+def eager_for_linked_inputs(graph_module: GraphModule, compiled: Function) -> Function:
+    """A graph that writes runs uncompiled whenever an input is a copied view or its base."""
+    if not any(effects_of(node, graph_module).written for node in graph_module.graph.nodes):
+        return compiled
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        return (graph_module if any_linked(args) else compiled)(*args)
+
+    return run
 
 
 def _alias_chain(node: Node) -> list[Node]:

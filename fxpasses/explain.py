@@ -41,8 +41,9 @@ def explain(
         if args is None and kwargs is None:
             return Report(graphs)
         model = model.module() if isinstance(model, ExportedProgram) else model
-    backend = _Tracer(pipeline.passes)
-    with _torch.scratch_dynamo(backend.new_codes) as isolation, rolled_back(model, args, kwargs):
+    new_codes: list[CodeType] = []
+    with _torch.scratch_dynamo(new_codes) as isolation, rolled_back(model, args, kwargs) as watch:
+        backend = _Tracer(pipeline.passes, new_codes, watch)
         traced = torch.compile(
             _torch.uncompiled(model), backend=backend, dynamic=dynamic, **isolation
         )
@@ -53,17 +54,20 @@ def explain(
 class _Tracer(Backend):
     """Makes the graphs that Inductor would get, and runs them eagerly."""
 
-    def __init__(self, passes: Iterable[PassLike]) -> None:
+    def __init__(
+        self, passes: Iterable[PassLike], new_codes: list[CodeType], watch: Callable[..., None]
+    ) -> None:
         super().__init__(passes)
         self._generates_code = False
-        self.new_codes: list[CodeType] = []
+        self._new_codes, self._watch = new_codes, watch
 
     def _compile(
         self, graph_module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
     ) -> Callable[..., Any]:
         code = _torch.compiling_code()
         if code is not None and not _torch.cache_entries(code):
-            self.new_codes.append(code)
+            self._new_codes.append(code)
+        self._watch(inputs)
         return super()._compile(graph_module, inputs, settings)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -50,8 +50,11 @@ def _allocates(op: Any) -> bool:
 
 
 @contextlib.contextmanager
-def rolled_back(model: Any, *inputs: Any) -> Iterator[None]:
-    """On exit restore tensors' values, gradients, modules' attributes and the random state."""
+def rolled_back(model: Any, *inputs: Any) -> Iterator[Callable[[Iterable[Any]], None]]:
+    """On exit restore tensors' values, gradients, modules' attributes and the random state.
+
+    Yields a function that takes further tensors, whose count of writes is then restored too.
+    """
     owner = getattr(model, "__self__", model)
     modules = list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
     tensors = [leaf for leaf in _torch.pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
@@ -59,7 +62,14 @@ def rolled_back(model: Any, *inputs: Any) -> Iterator[None]:
     if any(torch.nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise FxPassesError("the model has lazy parameters; run it once before explain")
     gradients = [(tensor, tensor.grad) for tensor in tensors if tensor.is_leaf]
-    versions = {t: _torch.version_of(t) for t in tensors if not t.is_inference()}
+    versions: dict[torch.Tensor, int] = {}
+
+    def watch(values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, torch.Tensor) and value.is_leaf and not value.is_inference():
+                versions.setdefault(value, _torch.version_of(value))
+
+    versions.update({t: _torch.version_of(t) for t in tensors if not t.is_inference()})
     # Parameters, buffers and submodules live in dicts among a module's attributes.
     containers: list[Any] = [vars(module) for module in modules]
     containers += [v for c in containers for v in c.values() if isinstance(v, dict | list | set)]
@@ -68,7 +78,7 @@ def rolled_back(model: Any, *inputs: Any) -> Iterator[None]:
     python_state = random.getstate()
     try:
         with torch.random.fork_rng(), journal:
-            yield
+            yield watch
     finally:
         random.setstate(python_state)
         journal.undo(versions)

@@ -33,7 +33,9 @@ def test_remarks_and_saved_bytes():
     (saved,) = report.graphs[0].saved_before
     assert (saved.module, saved.source) == ("stem", line_of(Net, "self.stem(x)"))
     assert saved.needed_by == "convolution_backward"
-    assert remarks(report, PRUNE[0])[0].source == saved.source
+    (remark,) = remarks(report, PRUNE[0])
+    assert (remark.module, remark.source) == ("blocks.0", line_of(Net, "self.blocks[0](x)"))
+    assert remark.node == saved.node
     assert saved.source in str(report)
 
 
@@ -46,8 +48,8 @@ def test_graphs_are_shown_on_request():
 def test_a_bare_sequential_still_has_a_source():
     report = explain(nn.Sequential(nn.Conv2d(3, 4, 1), nn.AvgPool2d(2)), image(), passes=PRUNE)
     (remark,) = remarks(report, PRUNE[0])
-    assert remark.module == "0"
-    assert remark.source.startswith("conv.py:")
+    assert remark.module == "1"
+    assert remark.source.startswith("pooling.py:")
 
 
 def test_symbolic_sizes_count_at_their_example():

@@ -73,7 +73,9 @@ def saved_in_joint(graph: Graph) -> list[Node]:
     return _distinct_roots(
         node
         for node in graph.nodes
-        if node not in backward and any(user in backward for user in data_users(node))
+        if node not in backward
+        and any(user in backward for user in data_users(node))
+        and node.target is not torch.ops.aten.new_empty_strided.default
     )
 
 

@@ -76,6 +76,15 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
     return sorted(range(tensor.ndim), key=lambda dim: -stride[dim])
 
 
+def is_dense_in(tensor: torch.Tensor, order: Sequence[int]) -> bool:
+    """Whether the tensor would be contiguous with its dimensions in `order`."""
+    size, stride = example_sizes(tensor.shape), example_sizes(tensor.stride())
+    inner = (math.prod(size[dim] for dim in order[i + 1 :]) for i in range(len(order)))
+    return 0 in size or all(
+        size[d] == 1 or stride[d] == n for d, n in zip(order, inner, strict=True)
+    )
+
+
 def inverse_order(order: Sequence[int]) -> list[int]:
     return [order.index(dim) for dim in range(len(order))]
 

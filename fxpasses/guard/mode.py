@@ -12,8 +12,8 @@ from ..analysis.source import running_source
 from ..analysis.strides import FALLIBLE_VIEWS, describe_layout, forbidden_view
 from ..analysis.writes import is_plain, written_tensors
 from ..eager_mode import EagerMode
+from ..linked_copies import Copies
 from ..report import GraphReport, Remark
-from .copies import Copies
 
 log = logging.getLogger("fxpasses")
 
@@ -45,7 +45,7 @@ class ViewMode(EagerMode):
             self.copies.expect_write(args[0])
         written = written_tensors(op, args, kwargs)
         for tensor in written:
-            self.copies.refuse_if_overlapping(tensor)
+            self.copies.refuse_unsafe_write(tensor)
         result = self._run(op, args, kwargs)
         for tensor in written:
             self.copies.pass_on(tensor)

@@ -2,10 +2,12 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
@@ -26,10 +28,19 @@ class Context:
     # "eager" and "inductor" are the backend's compilers; "unknown" is functorch's `fw_compiler`.
     # With None the graph goes back to the user, whose inputs may have any strides.
     compiler: Literal["eager", "inductor", "unknown"] | None = None
-    # How many of the outermost joint graph's outputs are forward's. None means all.
-    num_forward_outputs: int | None = None
+    # These three describe the outermost graph of the joint stage.
+    num_forward_outputs: int | None = None  # None means all.
+    weight_indices: Collection[int] = ()  # The inputs that outlive the step.
+    promised_outputs: Sequence[torch.Tensor | None] = ()  # Dynamo's example for each output.
     root: GraphModule | None = None
     remarks: list[Remark] = field(default_factory=list)
+
+    def weights(self, graph_module: GraphModule) -> set[Node]:
+        """The graph's parameters and buffers."""
+        if graph_module is not self.root:
+            return set()
+        inputs = graph_module.graph.find_nodes(op="placeholder")
+        return {inputs[index] for index in self.weight_indices if index < len(inputs)}
 
 
 _context: contextvars.ContextVar[Context] = contextvars.ContextVar("fxpasses_context")
@@ -72,10 +83,21 @@ class Pass:
 
     def remark(self, node: Node | None, reason: str, *, applied: bool = True) -> None:
         """Tell the report that `node` was rewritten, or why it was not."""
-        self._remark_at(source_of(node) if node else "", node, reason, applied)
+        self._remark(node, reason, applied=applied)
 
-    def _remark_at(self, source: str, node: Node | None, reason: str, applied: bool) -> None:
-        module, name = (module_of(node), node.name) if node else ("", "")
+    def _remark(
+        self,
+        node: Node | None,
+        reason: str,
+        *,
+        applied: bool = True,
+        source: str = "",
+        about: Node | None = None,
+    ) -> None:
+        """`source` overrides the node's line. `about` is the saved tensor that is affected."""
+        module = name = ""
+        if node is not None:
+            source, module, name = source or source_of(node), module_of(node), (about or node).name
         remark = Remark(type(self).__name__, applied, reason, source, module, name)
         current_context().remarks.append(remark)
 
@@ -88,7 +110,7 @@ class Pass:
         context = _context.get(None) or Context()
         if graph_module is not context.root:
             graph_module = _torch.copy_graph_module(graph_module)
-            context = Context(context.compiler, None, graph_module, context.remarks)
+            context = dataclasses.replace(context, root=graph_module)
         modified = False
         with running_in(context):
             for module in list(graph_modules(graph_module)):

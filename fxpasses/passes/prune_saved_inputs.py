@@ -7,8 +7,8 @@ from torch.fx import GraphModule, Node
 
 from ..analysis.layout import runs_channels_last
 from ..analysis.listing import operation_name
-from ..analysis.nodes import arguments, data_users, is_operator, tensor_of, value_of
-from ..analysis.saved import gradient_nodes, is_view
+from ..analysis.nodes import arguments, data_users, is_operator, nbytes, tensor_of, value_of
+from ..analysis.saved import gradient_nodes, is_view, view_root
 from ..no_need_buffer import marks_key, marks_on
 from .base import Pass, current_context
 from .builder import Builder, erase_unused
@@ -42,7 +42,9 @@ class PruneSavedInputs(Pass):
                 'it through torch.compile(module, backend="fxpasses")',
                 applied=False,
             )
-        unread = {node: self._unread_arguments(node, backward) for node in backward}
+        # Neither a gradient nor a weight is kept alive by being saved.
+        exempt = {*backward, *context.weights(graph_module)}
+        unread = {node: self._unread_arguments(node, exempt) for node in backward}
         channels_last = context.compiler == "inductor" and runs_channels_last(graph_module)
         modified = False
         for node, names in unread.items():
@@ -50,16 +52,18 @@ class PruneSavedInputs(Pass):
                 saved = arguments(node)[name]
                 reader = _value_reader(saved, unread)
                 if reader is not None:
-                    self.remark(saved, f"{operation_name(reader)} needs its values", applied=False)
+                    reason = f"`{name}` stays, as {operation_name(reader)} needs its values"
+                    self._remark(node, reason, applied=False, about=view_root(saved))
                     continue
-                self.remark(saved, f"{operation_name(node)} reads only the metadata of `{name}`")
+                reason = f"{operation_name(node)} reads only the metadata of `{name}`"
+                self._remark(node, reason, about=view_root(saved))
                 anchor = _anchor(node, backward)
                 _replace(node, name, _stand_in(saved, Builder(node), anchor, channels_last))
                 erase_unused(saved)
                 modified = True
         return modified
 
-    def _unread_arguments(self, node: Node, backward: Collection[Node]) -> list[str]:
+    def _unread_arguments(self, node: Node, exempt: Collection[Node]) -> list[str]:
         """The names of the arguments that come from forward and that `node` does not read."""
         marks = marks_on(node.target) if is_operator(node) else []
         if not marks:
@@ -67,12 +71,12 @@ class PruneSavedInputs(Pass):
         given = arguments(node)
         values = torch.fx.map_arg(given, value_of)
         saved = [m for m in marks if tensor_of(given[m.argument]) is not None]
-        saved = [m for m in saved if given[m.argument] not in backward]
+        saved = [m for m in saved if view_root(given[m.argument]) not in exempt]
         unread = list(dict.fromkeys(mark.argument for mark in saved if mark.holds(values)))
         for mark in saved:
             if mark.argument not in unread:
                 reason = f"{operation_name(node)} needs `{mark.argument}` for a wanted gradient"
-                self.remark(given[mark.argument], reason, applied=False)
+                self._remark(node, reason, applied=False, about=view_root(given[mark.argument]))
         return unread
 
 
@@ -91,9 +95,18 @@ def _value_reader(saved: Node, unread: dict[Node, list[str]]) -> Node | None:
         for user in data_users(node):
             if is_view(user):
                 pending.append(user)
-            elif user in unread and not _is_only_marked(node, user, unread[user]):
+            elif user in unread:
+                if not _is_only_marked(node, user, unread[user]):
+                    return user
+            elif user.meta.get("partitioner_tag") == "is_backward" and not _shrinks(node, user):
                 return user
     return None
+
+
+def _shrinks(node: Node, user: Node) -> bool:
+    """Whether forward could save the result of `user` for less, as it can a comparison's."""
+    source, result = tensor_of(node), tensor_of(user)
+    return source is not None and result is not None and nbytes(result) < nbytes(source)
 
 
 def _is_only_marked(node: Node, user: Node, names: list[str]) -> bool:

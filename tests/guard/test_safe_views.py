@@ -119,10 +119,11 @@ def test_a_gradient_that_was_copied_can_accumulate():
     assert x.grad.tolist() == [4] * 6
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
 @pytest.mark.parametrize("keep_view", [False, True])
-def test_a_write_by_compiled_code_is_refused_not_lost(keep_view, compiler):
-    write = torch.compile(lambda flat: flat.add_(1).sum(), backend=fxpasses.Backend(None, compiler))
-    x, kept = transposed(), []
+def test_a_write_by_another_backend_is_refused_not_lost(keep_view, requires_grad):
+    write = torch.compile(lambda flat: flat.add_(1).sum(), backend="aot_eager")
+    x, kept = transposed().requires_grad_(requires_grad) * 1, []
 
     def run():
         with safe_views():
@@ -131,6 +132,19 @@ def test_a_write_by_compiled_code_is_refused_not_lost(keep_view, compiler):
 
     with pytest.raises(UnsafeRewriteError, match=f"{line_of(run, 'x.view')}.*compiled code wrote"):
         run()
+
+
+def test_a_write_by_our_backend_is_passed_on(compiler):
+    def write(flat, base):
+        flat[1] = -1
+        return base * 2
+
+    compiled = torch.compile(write, backend=fxpasses.Backend(compiler=compiler))
+    compiled(torch.ones(6), transposed())
+    x = transposed()
+    with safe_views():
+        assert compiled(x.view(-1), x)[0, 1] == -2
+    assert x[0, 1] == -1
 
 
 def test_compiled_code_may_write_to_the_base_once_the_copy_is_gone():

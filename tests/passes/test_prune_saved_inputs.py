@@ -49,7 +49,7 @@ def test_the_input_is_no_longer_saved(name, dynamic):
         after_matmul(build()), args, passes=[PruneSavedInputs()], dynamic=dynamic
     )
     assert report.saved_bytes_before - report.saved_bytes_after == args[0].nbytes
-    assert [remark.module for remark in remarks(report, NAME)] == [""]
+    assert [remark.module for remark in remarks(report, NAME)] == ["layer"]
 
 
 @pytest.mark.inductor

@@ -15,7 +15,7 @@ class ContiguousBeforeView(Pass):
     1. While AOTAutograd traces, a decomposition makes the copy (`tracing`). It sits below
        functionalization, so writes inside the graph survive.
     2. If a copied view leaves that graph beside its base, the base gets a layout that allows the
-       view, and the two alias again (`escaping`).
+       view, and the two alias again. An output gets the layout that Dynamo promised (`escaping`).
     3. A kernel that views its own operand gets it contiguous (`kernels`).
     4. In a graph that goes back to the user, the view becomes `reshape` wherever the strides
        depend on the inputs (`existing`).
@@ -34,11 +34,12 @@ class ContiguousBeforeView(Pass):
         if context.compiler is None:
             return existing.mend_views(graph_module, self.remark)
         tracing.refuse_overlapping_writes(graph_module)
-        restored = graph_module is context.root and escaping.restore_aliases(
-            graph_module.graph, context.num_forward_outputs, self.remark
+        is_outermost = graph_module is context.root
+        restored = is_outermost and escaping.restore_layouts(
+            graph_module.graph, context, self.remark
         )
         copies = tracing.traced_copies(graph_module.graph)
         for node, copy in copies.items():
-            self._remark_at(copy.source, node, copy.reason, applied=True)
+            self._remark(node, copy.reason, source=copy.source)
         pinned = kernels.pin_operands(graph_module, context.compiler, self.remark)
         return restored or pinned or bool(copies)

@@ -1,17 +1,26 @@
-"""Keeping a copied view an alias of its base when both leave a compiled graph."""
+"""The layout of what leaves a compiled graph, where later code may view it or write to it."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from ...analysis.nodes import example_sizes, outputs, torch_name, value_of
+from ... import _torch
+from ...analysis.nodes import example_sizes, outputs, tensor_of, torch_name, value_of
 from ...analysis.saved import is_view
-from ...analysis.strides import forbids_complex_view, forbids_view, inverse_order
+from ...analysis.strides import (
+    describe_layout,
+    forbids_complex_view,
+    forbids_view,
+    inverse_order,
+    is_dense_in,
+    memory_order,
+)
 from ...errors import UnsafeRewriteError
+from ..base import Context
 from ..builder import Builder, erase_unused, evaluate
 from .tracing import META_KEY, is_traced_copy
 
@@ -20,39 +29,69 @@ aten = torch.ops.aten
 MOST_LAYOUTS_TRIED = 720
 
 
-def restore_aliases(graph: Graph, num_outputs: int | None, remark: Callable[..., None]) -> bool:
-    """Return such views from a base that is laid out to allow them, or refuse."""
+def restore_layouts(graph: Graph, context: Context, remark: Callable[..., None]) -> bool:
+    """Lay out the outputs' memory so that views of it work, and are views."""
     results = outputs(graph)
     families: dict[Node, dict[int, list[Node]]] = defaultdict(dict)
-    for index, result in enumerate(results[:num_outputs]):
+    for index, result in enumerate(results[: context.num_forward_outputs]):
         if isinstance(result, Node):
             root, *steps = _view_chain(result)
             families[root][index] = steps
-    replaced = []
+    promised = {
+        index: context.promised_outputs[user_index]
+        for index, user_index in enumerate(_torch.user_output_indices(graph))
+        if user_index is not None and context.promised_outputs
+    }
+    replacements: dict[int, Node] = {}
     for root, chains in families.items():
-        copies = [step for steps in chains.values() for step in steps if is_traced_copy(step)]
-        is_input = root.op in ("placeholder", "get_attr")
-        if not copies or (len(chains) == 1 and not is_input):
+        if len(chains) > 1 or root.op in ("placeholder", "get_attr"):
+            replacements |= _realias(root, chains, remark)
             continue
-        layouts = () if is_input else _layouts(value_of(root).ndim)
-        order = next((o for o in layouts if _allows(root, o, list(chains.values()))), None)
-        if order is None:
-            raise UnsafeRewriteError(
-                f"{copies[0].meta[META_KEY].source}: this view needs a copy, but it leaves the "
-                "compiled graph beside its base, so a later write would be lost. "
-                "Use .reshape() if the two need not share memory."
-            )
-        build = Builder(graph.output_node(), origin=root)
-        rebuilt = {root: build.call(aten.copy.default, build.empty_like(root, order, root), root)}
-        for index, steps in chains.items():
-            replaced.append(results[index])
-            results[index] = _replay(root, steps, rebuilt)
-        remark(copies[0], f"{root.name} is laid out so that its returned view needs no copy")
-    if replaced:
+        (index,) = chains
+        order = _promised_order(tensor_of(results[index]), promised.get(index))
+        if order is not None:
+            layout = describe_layout(value_of(results[index]))
+            remark(results[index], f"copied: eager mode would not return {layout}")
+            replacements[index] = _laid_out(results[index], order)
+    if replacements:
         output = graph.output_node()
-        output.args = (tuple(results) if isinstance(output.args[0], tuple) else results,)
-        erase_unused(*replaced)
-    return bool(replaced)
+        mended = [replacements.get(index, result) for index, result in enumerate(results)]
+        output.args = (tuple(mended) if isinstance(output.args[0], tuple) else mended,)
+        erase_unused(*(results[index] for index in replacements))
+    return bool(replacements)
+
+
+def _promised_order(actual: torch.Tensor | None, promised: torch.Tensor | None) -> list[int] | None:
+    """Dynamo's order of dimensions, if a decomposition has strayed from it."""
+    if actual is None or promised is None or actual.ndim != promised.ndim:
+        return None
+    order = memory_order(promised)
+    return order if is_dense_in(promised, order) and not is_dense_in(actual, order) else None
+
+
+def _laid_out(node: Node, order: Sequence[int]) -> Node:
+    build = Builder(node.graph.output_node(), origin=node)
+    return build.call(aten.copy.default, build.empty_like(node, order, node), node)
+
+
+def _realias(
+    root: Node, chains: dict[int, list[Node]], remark: Callable[..., None]
+) -> dict[int, Node]:
+    """Outputs that share `root` again, in place of those that a copy has cut off from it."""
+    copies = [step for steps in chains.values() for step in steps if is_traced_copy(step)]
+    if not copies:
+        return {}
+    layouts = _layouts(value_of(root).ndim) if root.op == "call_function" else ()
+    order = next((order for order in layouts if _allows(root, order, chains.values())), None)
+    if order is None:
+        raise UnsafeRewriteError(
+            f"{copies[0].meta[META_KEY].source}: this view needs a copy, but it leaves the "
+            "compiled graph beside its base, so a later write would be lost. "
+            "Use .reshape() if the two need not share memory."
+        )
+    remark(copies[0], f"copied: {describe_layout(value_of(root))} forbid a view that is returned")
+    rebuilt = {root: _laid_out(root, order)}
+    return {index: _replay(root, steps, rebuilt) for index, steps in chains.items()}
 
 
 def _view_chain(node: Node) -> list[Node]:
@@ -72,7 +111,7 @@ def _layouts(rank: int) -> Iterator[Sequence[int]]:
     yield from itertools.islice(itertools.permutations(range(rank)), MOST_LAYOUTS_TRIED)
 
 
-def _allows(root: Node, order: Sequence[int], chains: list[list[Node]]) -> bool:
+def _allows(root: Node, order: Sequence[int], chains: Iterable[list[Node]]) -> bool:
     def examples(value: Any) -> Any:
         return example_sizes([value])[0]
 

@@ -1,15 +1,16 @@
 """Keeping each copy that stands for a view in step with its base."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
-from .. import _torch
-from ..analysis.source import running_source
-from ..analysis.strides import may_overlap
-from ..errors import UnsafeRewriteError
+from . import _torch
+from .analysis.source import running_source
+from .analysis.strides import may_overlap
+from .analysis.writes import is_plain
+from .errors import UnsafeRewriteError
 
 
 class _Place:
@@ -57,6 +58,7 @@ class Copies:
     def __init__(self) -> None:
         self._links: dict[_Link, list[weakref.ref[torch.UntypedStorage]]] = {}
         self._missed: list[str] = []
+        _every_set.add(self)
 
     def __bool__(self) -> bool:
         return bool(self._links or self._missed)
@@ -92,19 +94,22 @@ class Copies:
         self._missed += [link.source for link in list(self._links) if link.missed_a_write()]
         if self._missed:
             source, self._missed = self._missed[0], []
-            raise UnsafeRewriteError(
-                f"{source}: this view had to be copied, and then compiled code wrote to it or to "
-                "its base, so the other missed the write. Make the base contiguous first."
-            )
+            raise _missed_write(source)
 
-    def refuse_if_overlapping(self, written: torch.Tensor) -> None:
+    def refuse_unsafe_write(self, written: torch.Tensor) -> None:
         for link, from_copy in self._reached_from(written):
+            if _torch.in_aot_runtime():
+                # The graph has already computed with the other side's old values.
+                raise _missed_write(link.source)
             if from_copy and link.overlaps:
                 raise UnsafeRewriteError(
                     f"{running_source()}: this writes through the view made at {link.source}, "
                     "whose base has overlapping elements (as after expand). "
                     "Call .contiguous() before the view."
                 )
+
+    def links(self, tensor: torch.Tensor) -> bool:
+        return any(self._reached_from(tensor))
 
     def expect_write(self, written: torch.Tensor) -> None:
         for link, _ in self._reached_from(written):
@@ -128,3 +133,20 @@ class Copies:
                     crossed.add(link)
                     storages.append(base if storage is copy else copy)
                     yield link, storage is copy
+
+
+_every_set: weakref.WeakSet[Copies] = weakref.WeakSet()
+
+
+def any_linked(values: Iterable[object]) -> bool:
+    """Whether one of `values` is a copy that is being kept in step, or the base of one."""
+    active = [copies for copies in _every_set if copies] if _every_set else ()
+    return any(copies.links(value) for copies in active for value in values if is_plain(value))
+
+
+def _missed_write(source: str) -> UnsafeRewriteError:
+    return UnsafeRewriteError(
+        f"{source}: this view had to be copied, and then compiled code wrote to it or to its "
+        'base, so the other missed the write. Compile with backend="fxpasses", or make the base '
+        "contiguous first."
+    )
