@@ -49,9 +49,11 @@ SYMBOLS = {
     "active_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "cache_dir": "torch._inductor.runtime.cache_dir_utils:cache_dir",
     "cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
+    "cleanup_recompute_tags": "torch._functorch.partitioners:cleanup_recompute_tags",
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
     "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
     "compute_view_strides": "torch._subclasses.fake_impls:_compute_stride",
+    "cse": "torch._functorch.compile_utils:fx_graph_cse",
     "dynamo_config": "torch._dynamo:config",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "functorch_config": "torch._functorch.config:",
@@ -63,6 +65,7 @@ SYMBOLS = {
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass_type",
     "list_mode_options": "torch._inductor:list_mode_options",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "partitioner_op_list": "torch._functorch.partitioners:get_default_op_list",
     "pgo": "torch._dynamo.pgo:",
     "pytree": "torch.utils._pytree:",
     "replaying_views": "torch.autograd:_force_original_view_tracking",
@@ -148,6 +151,29 @@ def example_size(size: Any) -> int:
     env, expression = size.node.shape_env, size.node.expr
     known = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
     return int(expression.xreplace({s: known.get(s, 1021) for s in expression.free_symbols}))
+
+
+def symbolic_size(size: Any, symbols: list[Node], arithmetic: Callable[..., Any]) -> Any:
+    """`size` in terms of the nodes in `symbols`, or None if it is data-dependent or unusual."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    known = {node.meta["val"].node.expr: node for node in symbols}
+    operators = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
+
+    def build(expression: Any) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        if expression in known:
+            return known[expression]
+        op, terms = operators.get(type(expression).__name__), expression.args
+        if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+            op, terms = operator.mul, [expression.base] * int(expression.exp)
+        operands = [build(term) for term in terms]
+        if op is None or None in operands:
+            return None
+        return functools.reduce(functools.partial(arithmetic, op), operands)
+
+    return None if size.node.hint is None else build(size.node.expr)
 
 
 def version_probe(tensor: torch.Tensor) -> torch.Tensor:
@@ -322,6 +348,28 @@ def replace_graph(program: torch.export.ExportedProgram, graph_module: GraphModu
 # Inductor
 
 
+def has_memory_budget(joint: GraphModule) -> bool:
+    def is_set(meta: dict[str, Any]) -> bool:
+        return any("memory_budget" in str(key) for key in (*meta, *meta.get("custom", ())))
+
+    budget = _get("functorch_config").activation_memory_budget
+    return budget != 1 or any(is_set(node.meta) for node in joint.graph.nodes)
+
+
+def prepare_for_partition(joint: GraphModule) -> None:
+    """The partitioner's own first steps, so that a choice made now is about the same graph."""
+    joint.graph.eliminate_dead_code()
+    if _get("functorch_config").cse:
+        joint.graph = _get("cse")(joint.graph)
+    _get("cleanup_recompute_tags")(joint, is_default_partition=False)
+
+
+def keep_output_strides(forward: GraphModule, indices: list[int]) -> None:
+    """Inductor may lay out a saved tensor as it likes, unless it takes it for a user's output."""
+    meta = forward.graph.output_node().meta
+    meta["user_visible_output_idxs"] = sorted({*meta.get("user_visible_output_idxs", ()), *indices})
+
+
 def as_partitioner(function: Callable[..., Any], key: str | None) -> Any:
     return _partitioner_type()(function, key)
 
@@ -367,9 +415,3 @@ def _eager_code_type() -> type:
             return self.graph_module.forward(inputs)
 
     return EagerCode
-
-
-def without_aot_cache() -> contextlib.AbstractContextManager[None]:
-    return _get("functorch_config").patch(
-        enable_autograd_cache=False, enable_remote_autograd_cache=False
-    )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -28,6 +28,8 @@ class Hooks:
     partitioner: Callable[..., Pair] | None = None
     activation_inputs: Collection[int] = ()
     promised_outputs: Sequence[torch.Tensor | None] = ()
+    wrappers: list[Callable[..., Any]] = field(default_factory=list)
+    measures_stock: bool = False
     # False after a compile means that it came from AOTAutograd's cache.
     ran_joint_stage: bool = False
 
@@ -41,7 +43,7 @@ class Hooks:
         return graph_module
 
     def traced(self, graph_module: GraphModule) -> GraphModule:
-        graph_module = self.run("traced", graph_module)
+        graph_module = self.run("traced", graph_module, wrappers=self.wrappers)
         self.promised_outputs = [tensor_of(node) for node in outputs(graph_module.graph)]
         return graph_module
 
@@ -51,17 +53,20 @@ class Hooks:
     def partition(self, joint: GraphModule, inputs: Any, **options: Any) -> Pair:
         split = self.partitioner or _torch.min_cut_partition
         num_outputs = options["num_fwd_outputs"]
-        stock = _torch.copy_graph_module(joint) if self.record else None
+        stock = _torch.copy_graph_module(joint) if self.measures_stock else None
         weights = options.get("static_lifetime_input_indices") or ()
-        joint = self.run("joint", joint, num_forward_outputs=num_outputs, weight_indices=weights)
+        facts = {"num_forward_outputs": num_outputs, "has_own_partitioner": bool(self.partitioner)}
+        joint = self.run("joint", joint, weight_indices=weights, **facts)
         forward, backward = split(joint, inputs, **options)
-        forward, backward = self.run("split", forward), self.run("split", backward)
-        if self.record and stock:
+        forward = self.run("split", forward, backward=backward, **facts)
+        backward = self.run("split", backward)
+        if self.record:
             # Nested regions are split first, so the outermost graph has the last word.
             measure = functools.partial(
                 saved_in_pair, num_outputs=num_outputs, activations=self.activation_inputs
             )
-            self.record.saved_before = measure(*split(stock, inputs, **options))
+            if stock:
+                self.record.saved_before = measure(*split(stock, inputs, **options))
             self.record.saved_after = measure(forward, backward)
         return forward, backward
 

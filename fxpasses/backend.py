@@ -1,6 +1,7 @@
 """The `torch.compile` backend."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -63,8 +64,7 @@ class Backend:
         try:
             self._settings = inductor_settings(mode, options)
             finish = defer_copied_input_views(graph_module)
-            compiled = self._compile(graph_module, example_inputs, self._settings)
-            return finish(eager_for_linked_inputs(graph_module, compiled))
+            return finish(self._compile(graph_module, example_inputs, self._settings))
         except FxPassesError as error:
             raise _torch.passing_through_dynamo(error) from error.__cause__
 
@@ -87,26 +87,25 @@ class Backend:
         hooks = Hooks(
             self._pipeline, self._compiler, record, partitioner, self._activations(inputs)
         )
+        original = _torch.copy_graph_module(graph_module) if record else None
         graph_module = hooks.traced(graph_module)
-
-        def build(generate_code: bool) -> Callable[..., Any]:
-            return compile_graph(
-                graph_module, inputs, hooks, settings, key=key, generate_code=generate_code
-            )
-
-        if record is None:
-            return build(self._generates_code)
+        build = functools.partial(compile_graph, inputs=inputs, settings=settings, key=key)
         stored = None
-        if key is not None and self._generates_code:
-            stored = StoredReport(graph_module, settings, key, hooks.activation_inputs)
-        compiled = build(self._generates_code)
-        found = stored.load() if stored and not hooks.ran_joint_stage else None
-        if found is None and not hooks.ran_joint_stage:
-            build(generate_code=False)
-        if found is None and stored:
-            stored.store(record)
-        self._graphs.append(dataclasses.replace(found or record, label=record.label))
-        return compiled
+        if original and key is not None and self._generates_code:
+            stored = StoredReport(original, settings, key, hooks.activation_inputs)
+        hooks.measures_stock = record is not None and not record.snapshots
+        compiled = build(graph_module, hooks=hooks, generate_code=self._generates_code)
+        if record and original:
+            found = stored.load() if stored and not hooks.ran_joint_stage else None
+            if found is None:
+                _complete(
+                    hooks, graph_module, original, functools.partial(build, generate_code=False)
+                )
+            if found is None and stored:
+                stored.store(record)
+            self._graphs.append(dataclasses.replace(found or record, label=record.label))
+        compiled = eager_for_linked_inputs(graph_module, compiled)
+        return functools.reduce(lambda inner, wrap: wrap(inner), reversed(hooks.wrappers), compiled)
 
     def _activations(self, inputs: Sequence[Any]) -> list[int]:
         """Which inputs an earlier graph computed. The first graph's are the model's own."""
@@ -133,6 +132,25 @@ class _DefaultBackend(Backend):
 def mends_views(backend: object) -> bool:
     passes = backend._pipeline.passes if isinstance(backend, Backend) else ()
     return any(isinstance(item, ContiguousBeforeView) for item in passes)
+
+
+def _complete(
+    hooks: Hooks, rewritten: GraphModule, original: GraphModule, trace: Callable[..., Any]
+) -> None:
+    """Trace again for what the record lacks."""
+    if not hooks.ran_joint_stage:
+        trace(rewritten, hooks=hooks)
+    if hooks.record and not hooks.measures_stock:
+        # A pass changed the traced graph, so the joint graph was already not stock's.
+        stock = GraphReport("stock")
+        views = [item for item in hooks.pipeline.passes if isinstance(item, ContiguousBeforeView)]
+        trace(
+            original,
+            hooks=dataclasses.replace(
+                hooks, pipeline=Pipeline(views), record=stock, promised_outputs=()
+            ),
+        )
+        hooks.record.saved_before = stock.saved_after
 
 
 def _label() -> str:

@@ -1,15 +1,16 @@
 """Taking one of Dynamo's graphs through Inductor's front end, with the passes hooked in."""
 
-import contextlib
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from . import _torch
-from .analysis.nodes import graph_modules
+from .analysis.layout import KEEP_STRIDES
+from .analysis.nodes import graph_modules, outputs
+from .analysis.views import is_forbidden
 from .aot import Hooks
 from .errors import FxPassesError
 
@@ -50,6 +51,10 @@ def compile_graph(
     def inner_compile(graph: GraphModule, example_inputs: Any, **options: Any) -> Any:
         if options.get("is_inference"):
             graph = hooks.inference(graph)
+        elif not options.get("is_backward"):
+            saved = enumerate(outputs(graph.graph))
+            kept = [i for i, node in saved if isinstance(node, Node) and KEEP_STRIDES in node.meta]
+            _torch.keep_output_strides(graph, kept)
         if generate_code:
             # Inductor would pickle our decompositions into its cache key, fail, and not cache.
             options.pop("get_decomp_fn", None)
@@ -61,7 +66,14 @@ def compile_graph(
     patches = {**settings, "custom_partitioner_fn": _torch.as_partitioner(hooks.partition, key)}
     # The cache of generated code is keyed on the rewritten graphs, so it is never stale.
     cached = generate_code and key is not None
-    with contextlib.nullcontext() if cached else _torch.without_aot_cache():
+    aot_patches = (
+        {} if cached else {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+    )
+    if any(map(is_forbidden, graph_module.graph.nodes)):
+        # Folding constants, and replaying views after the graph, both take a copy for a view.
+        patches["joint_graph_constant_folding"] = False
+        aot_patches["view_replay_for_aliased_outputs"] = False
+    with _torch.functorch_config.patch(aot_patches):
         return _torch.compile_fx(
             graph_module,
             inputs,

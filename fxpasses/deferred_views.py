@@ -45,7 +45,7 @@ def defer_copied_input_views(graph_module: GraphModule) -> Callable[[Function], 
 
 def eager_for_linked_inputs(graph_module: GraphModule, compiled: Function) -> Function:
     """A graph that writes runs uncompiled whenever an input is a copied view or its base."""
-    if not any(effects_of(node, graph_module).written for node in graph_module.graph.nodes):
+    if not any(effects_of(node).written for node in graph_module.graph.nodes):
         return compiled
 
     @functools.wraps(compiled)

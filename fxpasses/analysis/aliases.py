@@ -18,7 +18,7 @@ class Aliases:
         self._links: dict[Node, list[Node]] = {node: [] for node in nodes}
         self._writers: dict[Node, list[Node]] = {node: [] for node in nodes}
         for node in nodes:
-            effects = effects_of(node, graph_module)
+            effects = effects_of(node)
             for source in effects.aliased:
                 self._links[source].append(node)
                 self._links[node].append(source)

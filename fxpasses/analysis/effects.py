@@ -35,7 +35,8 @@ class Effects(NamedTuple):
     written: list[Node]
 
 
-def effects_of(node: Node, graph_module: GraphModule) -> Effects:
+def effects_of(node: Node) -> Effects:
+    graph_module: Any = node.graph.owning_module
     inputs = node.all_input_nodes
     first = _nodes(node.args[:1]) if node.args else inputs
     if node.op in ("placeholder", "get_attr", "output") or reads_only_metadata(node):
@@ -97,7 +98,7 @@ def _body_writes(node: Node, graph_module: GraphModule) -> bool:
     bodies = [value for value in values if isinstance(value, GraphModule)]
     if not bodies:
         return "functional" not in str(node.target)
-    return any(effects_of(n, body).written for body in bodies for n in body.graph.nodes)
+    return any(effects_of(n).written for body in bodies for n in body.graph.nodes)
 
 
 @functools.cache

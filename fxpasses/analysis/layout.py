@@ -1,10 +1,42 @@
 """Layouts that Inductor will choose and that example strides do not show."""
 
-from torch.fx import GraphModule
+import torch
+from torch.fx import GraphModule, Node
 
 from .. import _torch
+from .nodes import example_sizes, tensor_of
+
+aten = torch.ops.aten
+
+CHANNELS_LAST = (0, 2, 3, 1)
+
+# In the `meta` of an input: if forward saves it, Inductor must not lay it out anew.
+KEEP_STRIDES = "fxpasses_keep_strides"
 
 
 def runs_channels_last(graph_module: GraphModule) -> bool:
     """Whether Inductor will run this training graph's 2-D convolutions channels-last."""
     return _torch.GraphLowering.decide_layout_opt(graph_module, is_inference=False)
+
+
+def channels_last_nodes(graph_module: GraphModule) -> set[Node]:
+    """An estimate: the results of 2-D convolutions, and the images computed from them."""
+    found: set[Node] = set()
+    for node in graph_module.graph.nodes if runs_channels_last(graph_module) else ():
+        batch_and_channels = _batch_and_channels(node)
+        inherits = any(
+            source in found and _batch_and_channels(source) == batch_and_channels
+            for source in node.all_input_nodes
+        )
+        starts = node.target is aten.convolution.default or (
+            node.target is aten.cat.default and not found.isdisjoint(node.all_input_nodes)
+        )
+        if batch_and_channels and (starts or inherits):
+            found.add(node)
+    return found
+
+
+def _batch_and_channels(node: Node) -> tuple[int, ...] | None:
+    value = node.meta.get("val")
+    tensor = tensor_of(value[0] if isinstance(value, tuple | list) and value else value)
+    return example_sizes(tensor.shape[:2]) if tensor is not None and tensor.ndim == 4 else None

@@ -26,9 +26,43 @@ def gradient_nodes(graph: Graph) -> dict[Node, None]:
     found: dict[Node, None] = {}
     for node in graph.nodes:
         starts = is_tangent(node) if named else is_operator(node) and "backward" in str(node.target)
+        starts = starts or node.meta.get("partitioner_tag") == "must_be_in_backward"
         if node.op != "output" and (starts or any(n in found for n in node.all_input_nodes)):
             found[node] = None
     return found
+
+
+def forward_nodes(graph: Graph, num_outputs: int | None) -> set[Node]:
+    """The nodes of a joint graph that forward's own results and effects need."""
+    backward = gradient_nodes(graph)
+    pending = [node for node in outputs(graph)[:num_outputs] if isinstance(node, Node)]
+    pending += [
+        n for n in graph.nodes if n.op == "call_function" and not n.users and n not in backward
+    ]
+    found: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def mutated_inputs(graph: Graph) -> set[Node]:
+    """The inputs of a joint graph that it, or AOTAutograd after it, writes to."""
+    inputs = graph.find_nodes(op="placeholder")
+    results = graph.output_node().meta.get("desc") or ()
+    returned = [result.mutated_input for result in results if hasattr(result, "mutated_input")]
+    return {
+        node
+        for node in inputs
+        if node.meta.get("desc") in returned
+        or any(_is_mutable(user) and user.args[0] is node for user in node.users)
+    }
+
+
+def _is_mutable(node: Node) -> bool:
+    return is_operator(node) and _torch.schema(node.target).is_mutable
 
 
 def is_view(node: Node) -> bool:

@@ -1,8 +1,13 @@
-"""The passes, one file each."""
+"""The passes, one file or folder each."""
 
 from .base import Pass
+from .chunk_cross_entropy import ChunkCrossEntropy
 from .contiguous_before_view import ContiguousBeforeView
+from .pack_saved_tensors import PackSavedTensors
 from .prune_saved_inputs import PruneSavedInputs
+from .recompute_cheap_activations import RecomputeCheapActivations
+from .save_original_weights import SaveOriginalWeights
+from .transpose_frozen_convolutions import TransposeFrozenConvolutions
 from .unsafe_view import UnsafeView
 
 __all__ = ["ContiguousBeforeView", "Pass", "PruneSavedInputs", "UnsafeView", "default_passes"]
@@ -10,4 +15,13 @@ __all__ = ["ContiguousBeforeView", "Pass", "PruneSavedInputs", "UnsafeView", "de
 
 def default_passes() -> list[Pass]:
     """A new list of the passes that run when none are named, in their order."""
-    return [UnsafeView(), ContiguousBeforeView(), PruneSavedInputs()]
+    return [
+        UnsafeView(),
+        ChunkCrossEntropy(),
+        ContiguousBeforeView(),
+        TransposeFrozenConvolutions(),
+        PruneSavedInputs(),
+        SaveOriginalWeights(),
+        RecomputeCheapActivations(),
+        PackSavedTensors(),
+    ]

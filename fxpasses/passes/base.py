@@ -32,15 +32,20 @@ class Context:
     num_forward_outputs: int | None = None  # None means all.
     weight_indices: Collection[int] = ()  # The inputs that outlive the step.
     promised_outputs: Sequence[torch.Tensor | None] = ()  # Dynamo's example for each output.
+    has_own_partitioner: bool = False
+    # While the split stage runs on a forward graph: its other half.
+    backward: GraphModule | None = None
+    # What a pass on the traced graph wants done to that graph's compiled form.
+    wrappers: list[Callable[..., Any]] = field(default_factory=list)
     root: GraphModule | None = None
     remarks: list[Remark] = field(default_factory=list)
 
-    def weights(self, graph_module: GraphModule) -> set[Node]:
+    def weights(self, graph_module: GraphModule) -> list[Node]:
         """The graph's parameters and buffers."""
         if graph_module is not self.root:
-            return set()
+            return []
         inputs = graph_module.graph.find_nodes(op="placeholder")
-        return {inputs[index] for index in self.weight_indices if index < len(inputs)}
+        return [inputs[index] for index in self.weight_indices if index < len(inputs)]
 
 
 _context: contextvars.ContextVar[Context] = contextvars.ContextVar("fxpasses_context")

@@ -1,6 +1,8 @@
 """Adding nodes that carry an example value and the user's source line."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,8 +31,28 @@ class Builder:
         with self.before.graph.inserting_before(self.before):
             node = self.before.graph.call_function(op, args, kwargs)
         node.meta.update({k: v for k, v in self.origin.meta.items() if k in INHERITED_META})
-        refresh_value(node)
+        # A factory has no operand to take the fake mode from.
+        with getattr(value_of(self.origin), "fake_mode", contextlib.nullcontext()):
+            refresh_value(node)
         return node
+
+    def arithmetic(self, op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+        """Arithmetic on lengths, each a number or a node."""
+        is_static = isinstance(left, int) and isinstance(right, int)
+        return op(left, right) if is_static else self.call(op, left, right)
+
+    def product(self, lengths: Sequence[Any]) -> Any:
+        return functools.reduce(functools.partial(self.arithmetic, operator.mul), lengths, 1)
+
+    def from_inputs(self, lengths: Sequence[Any]) -> list[Any] | None:
+        """Symbolic lengths, computed from the graph's integer inputs. None if they do not tell."""
+        inputs = self.before.graph.find_nodes(op="placeholder")
+        symbols = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
+        results = [_torch.symbolic_size(length, symbols, self.arithmetic) for length in lengths]
+        return None if None in results else results
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return self.call(torch.ops.prims.convert_element_type.default, node, dtype)
 
     def size(self, node: Node) -> list[Any]:
         return self._lengths(aten.sym_size.int, node, value_of(node).shape)

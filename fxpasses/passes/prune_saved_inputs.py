@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import GraphModule, Node
 
-from ..analysis.layout import runs_channels_last
+from ..analysis.layout import CHANNELS_LAST, runs_channels_last
 from ..analysis.listing import operation_name
 from ..analysis.nodes import arguments, data_users, is_operator, nbytes, tensor_of, value_of
 from ..analysis.saved import gradient_nodes, is_view, view_root
@@ -125,7 +125,7 @@ def _stand_in(saved: Node, build: Builder, anchor: Node, channels_last: bool) ->
         and build.before.target is aten.convolution_backward.default
     ):
         # Inductor's layout does not show in the example strides, and a mismatch costs a copy.
-        return build.empty_like(saved, [0, 2, 3, 1], anchor)
+        return build.empty_like(saved, CHANNELS_LAST, anchor)
     return build.call(
         aten.new_empty_strided.default,
         anchor,

@@ -1,0 +1,144 @@
+"""Choose what to save by exact bytes, and rebuild the rest in backward."""
+
+import operator
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .. import _torch
+from ..analysis.cut import Costs, cheapest_cut
+from ..analysis.nodes import data_users, nbytes, outputs, reads_only_metadata, tensor_of, value_of
+from ..analysis.packing import packed_bytes
+from ..analysis.recomputable import cheap_nodes
+from ..analysis.saved import forward_nodes, gradient_nodes, is_view, mutated_inputs, view_root
+from .base import Context, Pass, current_context
+
+# Saving one byte is worth passing over this many in one operator. Without such a price, equal
+# savings would tie, and backward could rebuild a residual stream from its very start.
+BYTES_REBUILT_PER_BYTE_SAVED = 256
+
+aten = torch.ops.aten
+
+# These read only as much as they return.
+GATHERS = (aten.embedding, aten.index, aten._unsafe_index, aten.gather)
+RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+class RecomputeCheapActivations(Pass):
+    """Save the fewest bytes from which backward can cheaply rebuild what it needs.
+
+    1. Activations, norms, casts and other memory-bound operators may be repeated.
+    2. Fused attention may be, if all of it is at most 3% of the step's multiplications.
+    3. Matmuls, convolutions, random numbers, collectives and custom operators never are.
+    4. A weight is free to save, a view costs its whole base, and a mask costs one bit an element.
+
+    The choice goes to the partitioner as checkpoint tags. The user's own tags stand. It declines
+    when the user has set a memory budget or a partitioner.
+    """
+
+    stage = "joint"
+
+    def rewrite(self, graph_module: GraphModule) -> bool:
+        context = current_context()
+        if graph_module is not context.root or context.num_forward_outputs is None:
+            return False
+        if context.has_own_partitioner or _torch.has_memory_budget(graph_module):
+            self.remark(None, "your memory budget or partitioner decides", applied=False)
+            return False
+        _torch.prepare_for_partition(graph_module)
+        prices = _Prices(graph_module, context)
+        cut = cheapest_cut(prices.needed, prices)
+        if cut is None:
+            self.remark(None, "backward needs a value that cannot be priced", applied=False)
+            return False
+        rebuilt = {
+            node: None
+            for node in cut.computed
+            if node in prices.forward and not is_view(node) and "recompute" not in node.meta
+        }
+        if not rebuilt:
+            return False
+        for node in graph_module.graph.nodes:
+            if node in rebuilt and _is_read_outside(node, prices.forward):
+                self.remark(node, "rebuilt in backward from smaller or already saved tensors")
+        for node in cut.computed:
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        for node in cut.saved:
+            if node.op == "call_function" and tensor_of(node) is not None:
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return True
+
+
+class _Prices:
+    """What it costs to save each node, and to compute it in backward."""
+
+    def __init__(self, graph_module: GraphModule, context: Context) -> None:
+        graph = graph_module.graph
+        self.forward = forward_nodes(graph, context.num_forward_outputs)
+        self._mutated = mutated_inputs(graph)
+        self._weights = set(context.weights(graph_module)) - self._mutated
+        self._cheap = cheap_nodes(graph)
+        # A costly operator that only backward needs runs there, whether or not it has to.
+        backward = gradient_nodes(graph) | {
+            node: None
+            for node in graph.nodes
+            if node.op == "call_function"
+            and node not in self.forward
+            and node not in self._cheap
+            and tensor_of(node) is not None
+        }
+        self._backward = backward
+        operands = [
+            n for node in backward if not reads_only_metadata(node) for n in node.all_input_nodes
+        ]
+        gradients = outputs(graph)[context.num_forward_outputs :]
+        self.needed = [
+            n for n in (*operands, *gradients) if isinstance(n, Node) and n not in backward
+        ]
+
+    def __call__(self, node: Node) -> Costs:
+        value, policy = value_of(node), node.meta.get("recompute")
+        is_tuple = isinstance(value, tuple | list)
+        if node in self._backward or node in self._weights:
+            return Costs(0, None)
+        if node.op == "get_attr" or not (is_tuple or isinstance(value, torch.Tensor)):
+            return Costs(0, None)
+        if policy in RECOMPUTE:
+            return Costs(None, 0)
+        if node.op == "placeholder":
+            if node in self._mutated:  # By the time of backward it holds other values.
+                return Costs(None, None)
+            # The caller often holds an input anyway, so it wins a tie.
+            return Costs(_saving(node) * 9 // 10, None)
+        if is_view(node):
+            return Costs(None, 0) if policy is None else Costs(_saving(view_root(node)), None)
+        save = None if is_tuple else _saving(node)
+        if policy is not None:
+            return Costs(save, None)
+        if node not in self.forward:
+            return Costs(save, 0)
+        return Costs(save, _repeating(node) if node in self._cheap else None)
+
+
+def _saving(node: Node) -> int:
+    size = packed_bytes(node) if tensor_of(node) is not None else 0
+    return BYTES_REBUILT_PER_BYTE_SAVED * size + 1
+
+
+def _repeating(node: Node) -> int:
+    if node.target is operator.getitem:
+        return 0
+    indexes = getattr(node.target, "overloadpacket", None) in GATHERS
+    tensors = (tensor_of(n) for n in (node, *(() if indexes else node.all_input_nodes)))
+    return max((nbytes(tensor) for tensor in tensors if tensor is not None), default=0)
+
+
+def _is_read_outside(node: Node, forward: set[Node]) -> bool:
+    users = data_users(node)
+    return tensor_of(node) is not None and any(
+        _is_read_outside(user, forward)
+        if is_view(user)
+        else user not in forward and user.op != "output"
+        for user in users
+    )
