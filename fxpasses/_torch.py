@@ -73,6 +73,7 @@ SYMBOLS = {
     "set_versions": "torch._C._autograd:_unsafe_set_version_counter",
     "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
+    "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "unimplemented": "torch._dynamo.exc:unimplemented",
     "without_autocast": "torch._C:_DisableAutocast",
 }
@@ -321,6 +322,8 @@ def copy_graph_module(graph_module: GraphModule) -> GraphModule:
         copies[node] = graph.node_copy(node, copies.__getitem__)
         # A graph renames nodes that shadow builtins, but an export signature has the old names.
         copies[node].name = node.name
+        if hasattr(node, "_dynamo_source"):
+            vars(copies[node])["_dynamo_source"] = node._dynamo_source
     graph._codegen = graph_module.graph._codegen
     result = GraphModule(torch.nn.Module(), torch.fx.Graph(), type(graph_module).__name__)
     for name, value in vars(graph_module).items():

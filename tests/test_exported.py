@@ -32,7 +32,7 @@ def program_of(model, decomposed):
 
 @pytest.mark.parametrize("decomposed", [False, True])
 def test_the_result_is_new_and_keeps_its_metadata(decomposed):
-    model = Model()
+    model = Model().eval()
     program = program_of(model, decomposed)
     before = str(program), [dict(node.meta) for node in program.graph.nodes]
     rewritten = fxpasses.apply(program)

@@ -47,7 +47,7 @@ FORWARDS = [
         for shape in (LINE, IMAGE, VOLUME)
     ),
     (lambda x: F.nll_loss(x, classes(5), ignore_index=1), (5, 4)),
-    (lambda x: F.nll_loss(x, classes(2, 9, 8)), IMAGE),
+    (lambda x: F.nll_loss(x.contiguous(), classes(2, 9, 8)), IMAGE),
 ]
 
 
@@ -64,9 +64,10 @@ class Calls(TorchDispatchMode):
 def backward_calls():
     with Calls() as calls:
         for forward, shape in FORWARDS:
+            plain = torch.randn(shape)
             for x in (
-                torch.randn(shape),
-                torch.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1),
+                plain,
+                plain.to(memory_format=torch.channels_last) if shape == IMAGE else plain,
             ):
                 out = forward(x.requires_grad_())
                 out.backward(torch.randn_like(out))

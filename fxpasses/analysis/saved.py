@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch
-from .nodes import data_users, is_operator, outputs, tensor_of
+from .nodes import data_users, is_operator, outputs, reads_only_metadata, tensor_of
 
 
 def is_tangent(node: Node) -> bool:
@@ -37,7 +37,9 @@ def forward_nodes(graph: Graph, num_outputs: int | None) -> set[Node]:
     backward = gradient_nodes(graph)
     pending = [node for node in outputs(graph)[:num_outputs] if isinstance(node, Node)]
     pending += [
-        n for n in graph.nodes if n.op == "call_function" and not n.users and n not in backward
+        n
+        for n in graph.nodes
+        if n.op == "call_function" and not (n.users or n in backward or reads_only_metadata(n))
     ]
     found: set[Node] = set()
     while pending:

@@ -3,6 +3,7 @@
 from .base import Pass
 from .chunk_cross_entropy import ChunkCrossEntropy
 from .contiguous_before_view import ContiguousBeforeView
+from .gather_max_pool_gradients import GatherMaxPoolGradients
 from .pack_saved_tensors import PackSavedTensors
 from .prune_saved_inputs import PruneSavedInputs
 from .recompute_cheap_activations import RecomputeCheapActivations
@@ -20,6 +21,7 @@ def default_passes() -> list[Pass]:
         ChunkCrossEntropy(),
         ContiguousBeforeView(),
         TransposeFrozenConvolutions(),
+        GatherMaxPoolGradients(),
         PruneSavedInputs(),
         SaveOriginalWeights(),
         RecomputeCheapActivations(),

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ..analysis.layout import CHANNELS_LAST, channels_last_nodes
 from ..analysis.listing import dtype_name
 from ..analysis.nodes import example_sizes, nbytes, outputs, torch_name, value_of
 from ..analysis.packing import Encoding, encoding_of
-from ..analysis.saved import view_root
+from ..analysis.saved import forward_nodes, view_root
 from ..analysis.strides import inverse_order, memory_order
 from .base import Pass, current_context
 from .builder import Builder
@@ -73,6 +73,7 @@ class PackSavedTensors(Pass):
             self.remark(root, f"saved in {encoding.bits} bit(s) an element instead of as {kind}")
         if packed:
             graph_module.graph.output_node().args = (tuple(packed.get(n, n) for n in results),)
+            _hoist_work_for_backward(graph_module.graph, context.num_forward_outputs)
             backward.graph.lint()
             backward.recompile()
         return bool(packed)
@@ -81,6 +82,24 @@ class PackSavedTensors(Pass):
 def _may_change_layout(backward: GraphModule) -> bool:
     reads_strides = any("as_strided" in (torch_name(node) or "") for node in backward.graph.nodes)
     return current_context().compiler == "inductor" and not reads_strides
+
+
+def _hoist_work_for_backward(graph: Graph, num_outputs: int | None) -> None:
+    """The partitioner leaves masks to the end, which keeps what they are made from alive."""
+    for_forward = forward_nodes(graph, num_outputs)
+    # For each node of forward proper, its position and the last node hoisted behind it.
+    rank: dict[Node, int] = {}
+    tails: list[Node] = []
+    for node in list(graph.nodes):
+        if node.op == "placeholder":
+            rank[node], tails = 0, [node]
+        elif node in for_forward or node.op == "output":
+            rank[node] = len(tails)
+            tails.append(node)
+        else:
+            rank[node] = max((rank[operand] for operand in node.all_input_nodes), default=0)
+            tails[rank[node]].append(node)
+            tails[rank[node]] = node
 
 
 def _rows_and_columns(build: Builder, size: Sequence[Any], per_word: int) -> tuple[Any, Any] | None:
@@ -109,7 +128,6 @@ def _iota(build: Builder, length: Any, dtype: torch.dtype, step: int = 1) -> Nod
 
 
 def _pack(node: Node, encoding: Encoding, order: Sequence[int]) -> Node:
-    # Right after its maker, so that what it is made from can be freed as early as before.
     build, per_word = Builder(node.next, origin=node), WORD_BITS // encoding.bits
     values = build.cast(build.permute(node, order), torch.int32)
     if encoding.offset:
@@ -146,10 +164,10 @@ def _unpack(
     size = [size[dim] for dim in order]
     rows, _ = _grid(build, size, per_word)
     row = _iota(build, rows, torch.int64)
-    word = build.call(aten.div.Tensor_mode, row, per_word, rounding_mode="floor")
-    shift = build.call(
-        aten.mul.Tensor, build.call(aten.remainder.Scalar, row, per_word), encoding.bits
-    )
+    # Inductor would fold a division into its index arithmetic, and then fail on a clamped row.
+    word = build.call(aten.bitwise_right_shift.Tensor_Scalar, row, per_word.bit_length() - 1)
+    place = build.call(aten.bitwise_and.Scalar, row, per_word - 1)
+    shift = build.call(aten.mul.Tensor, place, encoding.bits)
     shift = build.call(aten.unsqueeze.default, build.cast(shift, torch.int32), 1)
     values = build.call(aten._unsafe_index.Tensor, placeholder, [word])
     values = build.call(aten.bitwise_right_shift.Tensor, values, shift)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .. import _torch
 from ..analysis.cut import Costs, cheapest_cut
 from ..analysis.nodes import data_users, nbytes, outputs, reads_only_metadata, tensor_of, value_of
-from ..analysis.packing import packed_bytes
+from ..analysis.packing import encoding_of, packed_bytes
 from ..analysis.recomputable import cheap_nodes
 from ..analysis.saved import forward_nodes, gradient_nodes, is_view, mutated_inputs, view_root
 from .base import Context, Pass, current_context
@@ -57,7 +57,9 @@ class RecomputeCheapActivations(Pass):
             for node in cut.computed
             if node in prices.forward and not is_view(node) and "recompute" not in node.meta
         }
-        if not rebuilt:
+        # PyTorch's partitioner does not know that a mask or a sign can be packed.
+        shrunk = any(node not in prices.forward and encoding_of(node) for node in cut.saved)
+        if not (rebuilt or shrunk or prices.mutated):
             return False
         for node in graph_module.graph.nodes:
             if node in rebuilt and _is_read_outside(node, prices.forward):
@@ -67,7 +69,16 @@ class RecomputeCheapActivations(Pass):
         for node in cut.saved:
             if node.op == "call_function" and tensor_of(node) is not None:
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                if node not in prices.forward:
+                    _require_in_forward(node)
         return True
+
+
+def _require_in_forward(node: Node) -> None:
+    """The partitioner heeds a tag only on what forward needs, and keeps every assertion."""
+    with node.graph.inserting_after(node):
+        check = node.graph.call_function(aten._assert_tensor_metadata.default, (node,))
+    check.meta.update(partitioner_tag="must_be_in_forward", val=None)
 
 
 class _Prices:
@@ -76,8 +87,8 @@ class _Prices:
     def __init__(self, graph_module: GraphModule, context: Context) -> None:
         graph = graph_module.graph
         self.forward = forward_nodes(graph, context.num_forward_outputs)
-        self._mutated = mutated_inputs(graph)
-        self._weights = set(context.weights(graph_module)) - self._mutated
+        self.mutated = mutated_inputs(graph)
+        self._weights = set(context.weights(graph_module)) - self.mutated
         self._cheap = cheap_nodes(graph)
         # A costly operator that only backward needs runs there, whether or not it has to.
         backward = gradient_nodes(graph) | {
@@ -107,7 +118,7 @@ class _Prices:
         if policy in RECOMPUTE:
             return Costs(None, 0)
         if node.op == "placeholder":
-            if node in self._mutated:  # By the time of backward it holds other values.
+            if node in self.mutated:  # By the time of backward it holds other values.
                 return Costs(None, None)
             # The caller often holds an input anyway, so it wins a tie.
             return Costs(_saving(node) * 9 // 10, None)

@@ -44,11 +44,12 @@ class SaveOriginalWeights(Pass):
         if context.compiler == "inductor" and runs_channels_last(graph_module):
             for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
                 for operand in node.args[:2] if node in forward else ():
-                    if _would_be_copied(operand) and first_reader(operand, among=backward):
-                        operand.meta[KEEP_STRIDES] = True
+                    original = _before_casts(operand)
+                    if _would_be_copied(original) and first_reader(operand, among=backward):
+                        original.meta[KEEP_STRIDES] = True
                         reason = "an operand is saved as it came, not as a channels-last copy"
-                        self._remark(node, reason, about=operand)
-                        changed.append(operand)
+                        self._remark(node, reason, about=original)
+                        changed.append(original)
         return bool(changed)
 
 
@@ -62,6 +63,10 @@ def _casts_of(weight: Node) -> list[Node]:
         for user in node.users
         if user.target in CASTS and "device" not in user.kwargs and "recompute" not in user.meta
     ]
+
+
+def _before_casts(node: Node) -> Node:
+    return _before_casts(node.all_input_nodes[0]) if node.target in CASTS else node
 
 
 def _would_be_copied(node: Node) -> bool:

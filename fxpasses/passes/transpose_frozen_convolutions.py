@@ -1,12 +1,14 @@
 """A frozen convolution's input gradient, without a tensor of the input's size."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ..analysis.nodes import arguments, value_of
+from .. import _torch
+from ..analysis.nodes import arguments, nbytes, tensor_of, value_of
 from ..analysis.saved import view_root
 from .base import Pass
 from .builder import Builder, erase_unused
@@ -18,7 +20,8 @@ class TransposeFrozenConvolutions(Pass):
     """Write `convolution_backward` as the opposite convolution when the weight is frozen.
 
     The kernel takes the input only to learn its shape, so even a stand-in costs that much
-    memory at the peak. The gradient of a bias becomes a sum.
+    memory at the peak. The gradient of a bias becomes a sum. A factor for each channel, as a
+    frozen batch norm leaves, moves from the gradient to the weight if that is smaller.
 
     It declines when the input's shape does not follow from constants: a stride above 1 on a
     symbolic length, or an output padding as large as the stride. It also declines for an empty
@@ -77,6 +80,36 @@ def _output_padding(call: dict[str, Any]) -> list[int] | None:
     return result
 
 
+def _with_scale_on_weight(call: dict[str, Any], build: Builder) -> tuple[Node, Node]:
+    """The gradient and the weight, with a factor for each channel moved onto the smaller one."""
+    gradient, weight = call["grad_output"], call["weight"]
+    value, kernel = value_of(gradient), value_of(weight)
+    may_move = (
+        gradient.target is aten.mul.Tensor
+        and len(gradient.users) == 1
+        and not (call["transposed"] or call["output_mask"][2])
+        and value.dtype in (torch.float32, torch.float64)
+        and nbytes(kernel) < nbytes(value)
+    )
+    if may_move:
+        unscaled, scale = (tensor_of(operand) for operand in gradient.args)
+        per_channel = (1, kernel.size(0), *[1] * (value.ndim - 2))
+        if _is_like(unscaled, value.shape, value.dtype) and _is_like(
+            scale, per_channel, value.dtype
+        ):
+            by_row = build.permute(gradient.args[1], [1, 0, *range(2, value.ndim)])
+            return gradient.args[0], build.call(aten.mul.Tensor, weight, by_row)
+    return gradient, weight
+
+
+def _is_like(tensor: torch.Tensor | None, shape: Sequence[Any], dtype: torch.dtype) -> bool:
+    if tensor is None or tensor.dtype != dtype or tensor.ndim != len(shape):
+        return False
+    return all(
+        _torch.statically_known_true(a == b) for a, b in zip(tensor.shape, shape, strict=True)
+    )
+
+
 def _replace(node: Node, call: dict[str, Any], output_padding: list[int]) -> None:
     build, gradient = Builder(node), call["grad_output"]
     for user in list(node.users):
@@ -84,7 +117,7 @@ def _replace(node: Node, call: dict[str, Any], output_padding: list[int]) -> Non
             settings = [_per_dimension(call, name) for name in ("stride", "padding", "dilation")]
             result = build.call(
                 aten.convolution.default,
-                *(gradient, call["weight"], None, *settings),
+                *(*_with_scale_on_weight(call, build), None, *settings),
                 *(not call["transposed"], output_padding, call["groups"]),
             )
             user.replace_all_uses_with(result)

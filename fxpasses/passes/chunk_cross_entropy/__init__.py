@@ -1,4 +1,4 @@
-"""A linear head and its cross-entropy, a few rows at a time."""
+"""A linear head and its cross-entropy, a block of logits at a time."""
 
 import operator
 from typing import Any
@@ -15,7 +15,7 @@ from .returned_logits import ReturnedLogits
 
 
 class ChunkCrossEntropy(Pass):
-    """Compute `cross_entropy(linear(hidden))` in chunks of rows, and never save the logits.
+    """Compute `cross_entropy(linear(hidden))` in chunks, and never save the logits.
 
     1. Between the two there may be casts, slices of rows and reshapes, as in a language model.
     2. Each chunk's gradients are taken at once, so no matmul is repeated. Backward scales them.

@@ -13,7 +13,7 @@ from ... import _torch
 from ...analysis.effects import effects_of
 from ...analysis.nodes import data_users, example_sizes, nbytes, tensor_of, torch_name, value_of
 from ...analysis.saved import storage_of
-from .kernel import CHUNK_BYTES
+from . import chunks
 
 CASTS = {"float", "double", "to", "type_as", "contiguous"}
 RESHAPES = {"view", "reshape", "flatten"}
@@ -49,7 +49,7 @@ def match_head(loss: Node) -> Head | Mismatch | None:
     linear = chain[0]
     given = dict(zip(("input", "weight", "bias"), linear.args, strict=False)) | dict(linear.kwargs)
     operands = given["input"], given["weight"], given.get("bias")
-    if nbytes(value_of(linear)) <= CHUNK_BYTES:
+    if nbytes(value_of(linear)) <= chunks.CHUNK_BYTES:
         return None
     others = [
         (node, user) for node in chain for user in data_users(node) if user not in (*chain, loss)
@@ -144,7 +144,7 @@ def _slices_rows(index: Any, rank: int) -> bool:
 
 
 def _moves_classes_to_second(step: Node, rank: int) -> bool:
-    probe = torch.empty(range(2, rank + 2), device="meta")
+    probe = torch.empty(tuple(range(2, rank + 2)), device="meta")
     if len(step.all_input_nodes) > 1:
         return False
     moved = getattr(probe, str(torch_name(step)))(*step.args[1:], **step.kwargs)

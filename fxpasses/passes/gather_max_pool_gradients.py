@@ -1,0 +1,85 @@
+"""Max pooling's backward as a gather, which fuses and needs no temporaries."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .. import _torch
+from .base import Pass
+
+aten = torch.ops.aten
+
+META_KEY = "fxpasses_gathered"
+MOST_WINDOWS = 4
+
+
+class GatherMaxPoolGradients(Pass):
+    """Let each input element ask the windows that cover it whether it was their maximum.
+
+    Inductor scatters instead, into zeros of the input's size, from transposed copies of the
+    gradient and of int64 indices. That is often the peak of a frozen network.
+
+    It leaves dilated pooling, and pooling where more than four windows cover an element.
+    """
+
+    stage = "joint"
+
+    def decompositions(self) -> dict[Any, Callable[..., Any]]:
+        return {aten.max_pool2d_with_indices_backward.default: _gather}
+
+    def rewrite(self, graph_module: GraphModule) -> bool:
+        gathered = [node for node in graph_module.graph.nodes if META_KEY in node.meta]
+        for node in gathered:
+            self.remark(node, "the gradient is gathered, with no scatter into zeros")
+        return bool(gathered)
+
+
+def _pair(values: Sequence[int]) -> list[int]:
+    return list(values) * (2 // len(values))
+
+
+def _gather(
+    gradient: torch.Tensor,
+    image: torch.Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+    indices: torch.Tensor,
+) -> Any:
+    kernel_size, stride, padding = map(_pair, (kernel_size, stride or kernel_size, padding))
+    if not all(isinstance(value, int) for value in (*kernel_size, *stride, *padding, *dilation)):
+        return NotImplemented
+    covering = [-(-width // step) for width, step in zip(kernel_size, stride, strict=True)]
+    if set(dilation) != {1} or covering[0] * covering[1] > MOST_WINDOWS:
+        return NotImplemented
+    rows, columns = (torch.arange(length, device=image.device) for length in image.shape[-2:])
+    rows = rows[:, None]
+    position = rows * image.size(-1) + columns
+    exact = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+    terms = []
+    # From the first window to the last, which is the order in which the eager kernel adds.
+    for back in itertools.product(*(reversed(range(count)) for count in covering)):
+        row = (rows + padding[0]) // stride[0] - back[0]
+        column = (columns + padding[1]) // stride[1] - back[1]
+        # Wrap a window that does not exist to one that does. Inductor can fail on a clamp here.
+        window = [
+            (i + MOST_WINDOWS * n) % n
+            for i, n in zip((row, column), gradient.shape[-2:], strict=True)
+        ]
+        index = [None] * (gradient.ndim - 2) + window
+        won = (
+            (aten._unsafe_index(indices, index) == position)
+            & (row == window[0])
+            & (column == window[1])
+        )
+        terms.append(torch.where(won, aten._unsafe_index(exact, index), 0))
+    result = sum(terms[1:], terms[0]).to(gradient.dtype)
+    result = result.contiguous(memory_format=_torch.suggest_memory_format(image))
+    if (node := _torch.traced_node(result)) is not None:
+        node.meta[META_KEY] = True
+    return result

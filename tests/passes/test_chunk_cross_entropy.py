@@ -1,0 +1,196 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxpasses
+from fxpasses.passes.chunk_cross_entropy import chunks
+
+from ..helpers import assert_same_step, check_backend, export, leaves, remarks
+
+NAME = "ChunkCrossEntropy"
+BATCH, LENGTH, WIDTH, CLASSES = 3, 11, 8, 50
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 7 * CLASSES * 4)
+
+
+def padded_labels(logits, labels):
+    labels = F.pad(labels, (0, 1), value=-100)[..., 1:].contiguous()
+    return F.cross_entropy(logits.float().view(-1, CLASSES), labels.view(-1))
+
+
+LOSSES = {
+    "padded_labels": padded_labels,
+    "shifted_logits": lambda logits, labels: F.cross_entropy(
+        logits[..., :-1, :].contiguous().view(-1, logits.size(-1)), labels[..., 1:].reshape(-1)
+    ),
+    "classes_second": lambda logits, labels: F.cross_entropy(
+        logits[:, :-1].transpose(1, 2), labels[:, 1:]
+    ),
+    "scaled_sum": lambda logits, labels: (
+        nn.CrossEntropyLoss(reduction="sum")(logits.flatten(0, 1), labels.flatten()) / 7
+    ),
+    "own_ignore_index": lambda logits, labels: F.cross_entropy(
+        logits.permute(0, 2, 1), labels.clamp(min=2), ignore_index=2
+    ),
+}
+
+
+class Model(nn.Module):
+    def __init__(self, loss=padded_labels, bias=False, tied=False, also=None):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(CLASSES, WIDTH), nn.Linear(WIDTH, CLASSES, bias)
+        self.loss, self.also = loss, also
+        if tied:
+            self.head.weight = self.embed.weight
+
+    def forward(self, tokens, labels):
+        logits = self.head(self.embed(tokens).tanh())
+        loss = self.loss(logits, labels)
+        return (loss, self.also(logits)) if self.also else loss
+
+
+def batch(size=BATCH, length=LENGTH):
+    tokens, labels = torch.randint(CLASSES, (2, size, length)).unbind()
+    return tokens, torch.where(labels % 5 == 0, -100, labels)
+
+
+def check_chunked(model, compiler="eager", **options):
+    report = check_backend(model, batch(), compiler, fullgraph=True, **options)
+    assert len(remarks(report, NAME)) == 1
+    (graph,) = report.graphs
+    assert any(CLASSES in t.example_shape and t.nbytes > 4000 for t in graph.saved_before)
+    assert not any(t.example_shape[1:][-1:] == (CLASSES,) for t in graph.saved_after)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_way_to_write_the_loss(name, dynamic):
+    check_chunked(Model(LOSSES[name], bias=True), dynamic=dynamic)
+
+
+def test_a_tied_head(compiler):
+    check_chunked(Model(tied=True), compiler)
+
+
+@pytest.mark.parametrize("also", [None, lambda logits: logits])
+def test_a_frozen_head_with_masked_classes(also):
+    model = Model(lambda x, y: padded_labels(x, y.where(y >= 20, -100)), bias=True, also=also)
+    model.head.requires_grad_(False).bias[:20] = -torch.inf
+    check_chunked(model)
+
+
+@pytest.mark.parametrize("also", [lambda logits: logits, lambda logits: logits.argmax(-1)])
+def test_logits_that_are_returned_or_read(also, compiler):
+    check_chunked(Model(bias=True, also=also), compiler)
+
+
+def test_unused_returned_logits_get_no_gradient_of_zeros():
+    compiled = torch.compile(Model(also=lambda x: x), backend=fxpasses.Backend(compiler="eager"))
+    loss, logits = compiled(*batch())
+    assert logits.requires_grad
+    assert logits.mul_(2).grad_fn is not None
+    with torch.profiler.profile(profile_memory=True) as trace:
+        loss.backward()
+    assert max(event.self_cpu_memory_usage for event in trace.events()) < logits.nbytes
+
+
+def test_symbolic_sizes_compile_once():
+    model, backend = Model(LOSSES["shifted_logits"]), fxpasses.Backend(compiler="eager")
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+    for size in [(3, 11), (5, 13), (2, 4)]:
+        assert_same_step(compiled, model, batch(*size))
+    assert len(backend.report.graphs) == 1
+
+
+def test_every_label_ignored():
+    tokens, labels = batch()
+    check_backend(Model(), (tokens, torch.full_like(labels, -100)))
+
+
+def test_a_label_out_of_range_is_an_error(device):
+    if device != "cpu":
+        pytest.skip("a failed device assertion ends the process")
+    tokens, labels = batch()
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        torch.compile(Model(), backend=fxpasses.Backend(compiler="eager"))(
+            tokens, labels * 0 + CLASSES
+        )
+
+
+def gradients(model, run):
+    model.zero_grad()
+    run()
+    return torch.cat(
+        [parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad]
+    )
+
+
+@pytest.mark.parametrize("also", [None, lambda logits: logits])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_autocast_with_a_loss_scaler(trains_head, dtype, also, device):
+    model, args = Model(bias=True, also=also), batch()
+    model.head.requires_grad_(trains_head)
+    backend = fxpasses.Backend(compiler="eager")
+
+    def train(forward):
+        scaler = torch.amp.GradScaler(device, init_scale=2.0**24)
+        with torch.autocast(device, dtype):
+            out = forward(*args)
+        # Unscaled, these gradients would all be zero in float16.
+        scaler.scale((out[0] if also else out) * 1e-7).backward()
+
+    ours = gradients(model, lambda: train(torch.compile(model, backend=backend)))
+    eager = gradients(model, lambda: train(model))
+    assert remarks(backend.report, NAME)
+    assert (ours - eager).norm() < torch.finfo(dtype).eps * eager.norm()
+
+
+def flat_loss(**options):
+    return lambda logits, labels: F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"loss": flat_loss(label_smoothing=0.1)}, "`label_smoothing` is not supported"),
+        ({"loss": lambda x, y: flat_loss(weight=torch.ones(CLASSES))(x, y)}, "`weight` is not"),
+        ({"loss": flat_loss(reduction="none")}, 'reduction="none"'),
+        ({"loss": lambda x, y: F.cross_entropy(x[0], x[1].detach().softmax(1))}, "only int64"),
+        ({"loss": lambda x, y: flat_loss()(x[..., :-1], y.clamp(max=9))}, "mixes classes or rows"),
+        ({"loss": lambda x, y: F.cross_entropy(x, y[:, :1].expand(-1, CLASSES) % 9)}, "mixes"),
+        ({"loss": lambda x, y: flat_loss()(x.bfloat16().to(torch.float32)[:], y)}, None),
+        ({"also": lambda logits: logits.square().mean()}, "the logits also feed square"),
+    ],
+)
+def test_declines(options, why):
+    report = check_backend(Model(**options), batch())
+    assert not remarks(report, NAME)
+    assert [why in r.reason for r in remarks(report, NAME, applied=False)] == [True] * bool(why)
+
+
+def test_declines_when_the_weights_gradient_is_as_large():
+    report = check_backend(Model(), batch(1, WIDTH))
+    assert "as much memory" in remarks(report, NAME, applied=False)[0].reason
+
+
+def test_declines_when_the_input_is_overwritten():
+    def model(x, weight, labels):
+        hidden = x * 2
+        logits = F.linear(hidden, weight)
+        hidden.zero_()
+        return F.cross_entropy(logits, labels)
+
+    args = (*leaves((40, WIDTH)), torch.randn(CLASSES, WIDTH), torch.randint(CLASSES, (40,)))
+    assert "written to" in remarks(check_backend(model, args), NAME, applied=False)[0].reason
+
+
+def test_leaves_inference_small_heads_and_exported_programs():
+    assert "fxpasses" not in fxpasses.apply(export(Model(), batch())).graph_module.code
+    assert not remarks(check_backend(Model(), batch(1, 4)), NAME)
+    with torch.no_grad():
+        assert not remarks(check_backend(Model(), batch()), NAME)

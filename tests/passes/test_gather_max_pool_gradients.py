@@ -1,0 +1,36 @@
+import pytest
+import torch
+from torch import nn
+
+from ..helpers import check_backend, leaves, remarks
+
+NAME = "GatherMaxPoolGradients"
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("shape", [(2, 3, 11, 8), (3, 7, 9)])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(2),
+        nn.MaxPool2d(3, 2, 1),
+        nn.MaxPool2d(3, 2, ceil_mode=True),
+        nn.MaxPool2d((2, 4), (3, 1), (1, 2)),
+    ],
+    ids=str,
+)
+def test_gathers(pool, shape, dynamic):
+    # Rounding makes ties, where only the first maximum may get the gradient.
+    x = torch.randn(shape).round().requires_grad_()
+    assert len(remarks(check_backend(pool, (x,), passes=[NAME], dynamic=dynamic), NAME)) == 1
+
+
+@pytest.mark.inductor
+def test_channels_last_under_inductor():
+    x = torch.randn(2, 16, 9, 12).contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert remarks(check_backend(nn.MaxPool2d(3, 2, 1), (x,), "inductor"), NAME)
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(2, dilation=2), nn.MaxPool2d(3, 1)], ids=str)
+def test_leaves_dilation_and_much_overlap(pool):
+    assert not check_backend(pool, leaves((2, 3, 9, 9)), passes=[NAME]).remarks

@@ -1,0 +1,116 @@
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import fxpasses
+
+from ..helpers import assert_same_step, aten, check_backend, count, leaves, remarks
+
+NAME = "RecomputeCheapActivations"
+
+
+class Graphs(fxpasses.Pass):
+    """Keeps the forward and the backward graph."""
+
+    stage = "split"
+
+    def __init__(self):
+        self.seen = []
+
+    def rewrite(self, graph_module):
+        self.seen.append(graph_module)
+        return False
+
+
+def split(function, args, passes=(NAME,), **options):
+    graphs = Graphs()
+    torch.compiler.reset()
+    return check_backend(function, args, passes=[*passes, graphs], **options), *graphs.seen
+
+
+def block():
+    return nn.Sequential(
+        nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32)
+    )
+
+
+def test_norm_and_activation_outputs_are_rebuilt(compiler):
+    report = check_backend(block(), leaves((64, 32)), compiler, [NAME])
+    saved = sorted(tensor.example_shape for tensor in report.graphs[0].saved_after)
+    assert [shape for shape in saved if shape[1] > 1] == [(64, 32), (64, 128)]
+    assert report.saved_bytes_after < 0.52 * report.saved_bytes_before
+    assert {"1", "3"} <= {remark.module for remark in remarks(report, NAME)}
+
+
+def test_no_matmul_convolution_or_random_number_is_repeated():
+    model = nn.Sequential(nn.Conv1d(2, 64, 1), nn.Tanh(), nn.Dropout(), block())
+    _, _, backward = split(model, leaves((4, 2, 32)))
+    _, _, stock = split(model, leaves((4, 2, 32)), passes=())
+    assert count(backward, aten.mm.default) == count(stock, aten.mm.default)
+    repeated = {aten.addmm.default, aten.convolution.default, aten.native_dropout.default}
+    assert not repeated & {node.target for node in backward.graph.nodes}
+
+
+@pytest.mark.parametrize(("length", "repeats"), [(8, 1), (256, 0)])
+def test_attention_is_repeated_only_when_nearly_free(length, repeats, device):
+    def attend(x, weight):
+        query, key, value = (x @ weight).chunk(3, -1)
+        return F.scaled_dot_product_attention(query, key, value) @ weight
+
+    _, _, backward = split(
+        attend, (*leaves((1, 2, length, 64)), (torch.randn(64, 192) / 8).requires_grad_())
+    )
+    fused = aten._scaled_dot_product_flash_attention_for_cpu.default
+    assert sum(fused in (node.target, *node.args) for node in backward.graph.nodes) == (
+        repeats if device == "cpu" else 0
+    )
+
+
+def test_nothing_to_gain_changes_nothing():
+    report, *_ = split(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), leaves((4, 8)))
+    assert report.remarks == report.graphs[0].snapshots == []
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_an_input_that_is_overwritten_is_not_read_again(requires_grad, compiler):
+    def update(x, state):
+        out = (x + state).sin() * (state * 2).cos()
+        state.add_(x.detach())
+        return out
+
+    compiled = torch.compile(update, backend=fxpasses.Backend(compiler=compiler))
+    args = (*leaves(64), torch.randn(64, requires_grad=requires_grad))
+    assert_same_step(lambda x, s: compiled(x, s * 1), lambda x, s: update(x, s * 1), args)
+
+
+def test_the_users_checkpoints_stand():
+    first, second = block(), block()
+
+    def model(x):
+        return checkpoint(second, checkpoint(first, x, use_reentrant=False), use_reentrant=False)
+
+    report, _, backward = split(model, leaves((64, 32)))
+    assert report.saved_bytes_after == report.saved_bytes_before == 64 * 32 * 4
+    assert count(backward, aten.addmm.default) == 4
+
+
+def test_a_selective_policy_stands():
+    layers = block()
+    contexts = functools.partial(create_selective_checkpoint_contexts, [aten.gelu.default])
+
+    def model(x):
+        return checkpoint(layers, x, use_reentrant=False, context_fn=contexts)
+
+    report, *_ = split(model, leaves((64, 32)))
+    assert report.saved_bytes_after == report.saved_bytes_before > 0
+
+
+def test_declines_under_a_memory_budget():
+    with torch._functorch.config.patch(activation_memory_budget=0.3):
+        report, *_ = split(block(), leaves((64, 32)))
+    assert report.saved_bytes_after == report.saved_bytes_before
+    assert "memory budget" in remarks(report, NAME, applied=False)[0].reason
