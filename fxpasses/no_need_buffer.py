@@ -32,7 +32,7 @@ class Mark:
         if self in _user_marks:
             _user_marks.remove(self)
 
-    def verify(self, *args: Any, **kwargs: Any) -> None:
+    def verify(self, /, *args: Any, **kwargs: Any) -> None:
         """Call the operator with these arguments, then with other values in the marked one.
 
         Raises `UnsafeRewriteError` if any result changes.

@@ -1,13 +1,15 @@
 """Choose what to save by exact bytes, and rebuild the rest in backward."""
 
 import operator
+from collections.abc import Collection
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _torch
-from ..analysis.cut import Costs, cheapest_cut
+from ..analysis.cut import Costs, Cut, cheapest_cut
+from ..analysis.liveness import Peak, backward_peak
 from ..analysis.nodes import data_users, nbytes, outputs, reads_only_metadata, tensor_of, value_of
 from ..analysis.packing import encoding_of, packed_bytes
 from ..analysis.recomputable import cheap_nodes
@@ -17,6 +19,7 @@ from .base import Context, Pass, current_context
 # Saving one byte is worth passing over this many in one operator. Without such a price, equal
 # savings would tie, and backward could rebuild a residual stream from its very start.
 BYTES_REBUILT_PER_BYTE_SAVED = 256
+MOST_TENSORS_SAVED_FOR_THE_PEAK = 8
 
 aten = torch.ops.aten
 
@@ -32,6 +35,7 @@ class RecomputeCheapActivations(Pass):
     2. Fused attention may be, if all of it is at most 3% of the step's multiplications.
     3. Matmuls, convolutions, random numbers, collectives and custom operators never are.
     4. A weight is free to save, a view costs its whole base, and a mask costs one bit an element.
+    5. A tensor is saved after all if the chain that rebuilds it would raise the peak by more.
 
     The choice goes to the partitioner as checkpoint tags. The user's own tags stand. It declines
     when the user has set a memory budget or a partitioner.
@@ -52,6 +56,7 @@ class RecomputeCheapActivations(Pass):
         if cut is None:
             self.remark(None, "backward needs a value that cannot be priced", applied=False)
             return False
+        cut = _lower_peak(cut, prices)
         rebuilt = {
             node: None
             for node in cut.computed
@@ -72,6 +77,28 @@ class RecomputeCheapActivations(Pass):
                 if node not in prices.forward:
                     _require_in_forward(node)
         return True
+
+
+def _lower_peak(cut: Cut, prices: "_Prices") -> Cut:
+    """Also save each tensor whose rebuilding would hold, at the peak, far more than its size."""
+
+    def peak_of(computed: Collection[Node]) -> Peak:
+        return backward_peak([*prices.backward, *prices.gradients], computed, prices.gradients)
+
+    computed = set(cut.computed)
+    peak = peak_of(computed)
+    for _ in range(MOST_TENSORS_SAVED_FOR_THE_PEAK):
+        rebuilt = [node for node in peak.alive if node in computed and "recompute" not in node.meta]
+        # The last ones to be rebuilt are those that the chain was rebuilt for.
+        trials = [(peak_of(computed - {node}), node) for node in rebuilt[2:][-3:]]
+        gains = [peak.nbytes - trial.nbytes - nbytes(value_of(node)) for trial, node in trials]
+        if not gains or max(gains) <= 0:
+            break
+        peak, node = trials[gains.index(max(gains))]
+        computed.remove(node)
+    if len(computed) == len(cut.computed):
+        return cut
+    return Cut(peak.saved, [node for node in peak.order if node in computed])
 
 
 def _require_in_forward(node: Node) -> None:
@@ -99,19 +126,18 @@ class _Prices:
             and node not in self._cheap
             and tensor_of(node) is not None
         }
-        self._backward = backward
+        self.backward = backward
         operands = [
             n for node in backward if not reads_only_metadata(node) for n in node.all_input_nodes
         ]
-        gradients = outputs(graph)[context.num_forward_outputs :]
-        self.needed = [
-            n for n in (*operands, *gradients) if isinstance(n, Node) and n not in backward
-        ]
+        results = outputs(graph)[context.num_forward_outputs :]
+        self.gradients = [node for node in results if isinstance(node, Node)]
+        self.needed = [node for node in (*operands, *self.gradients) if node not in backward]
 
     def __call__(self, node: Node) -> Costs:
         value, policy = value_of(node), node.meta.get("recompute")
         is_tuple = isinstance(value, tuple | list)
-        if node in self._backward or node in self._weights:
+        if node in self.backward or node in self._weights:
             return Costs(0, None)
         if node.op == "get_attr" or not (is_tuple or isinstance(value, torch.Tensor)):
             return Costs(0, None)

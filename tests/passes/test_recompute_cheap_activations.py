@@ -114,3 +114,16 @@ def test_declines_under_a_memory_budget():
         report, *_ = split(block(), leaves((64, 32)))
     assert report.saved_bytes_after == report.saved_bytes_before
     assert "memory budget" in remarks(report, NAME, applied=False)[0].reason
+
+
+def test_a_long_chain_is_not_rebuilt_at_the_peak():
+    def model(x, first, head, *weights):
+        x = x @ first
+        for weight in weights:
+            x = x + (x @ weight / 8).sin()
+        wide = x @ head
+        return wide @ head.t()
+
+    report, *_ = split(model, leaves((64, 8), (8, 8), (8, 32), *[(8, 8)] * 8))
+    saved = [tensor.node.rstrip("_0123456789") for tensor in report.graphs[0].saved_after]
+    assert 1 <= saved.count("add") < 4

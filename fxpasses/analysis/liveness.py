@@ -1,0 +1,94 @@
+"""An estimate of the memory that backward holds at each step, given what is saved."""
+
+import itertools
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from .nodes import nbytes, reads_only_metadata, tensor_of
+from .packing import packed_bytes
+from .saved import is_view
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+ALSO_POINTWISE = {prims.convert_element_type.default, prims.iota.default, aten.full.default}
+ALSO_POINTWISE |= {aten._unsafe_index.Tensor}
+
+
+class Peak(NamedTuple):
+    nbytes: int
+    alive: list[Node]
+    saved: list[Node]
+    order: list[Node]
+
+
+def backward_peak(
+    steps: Iterable[Node], computed: Collection[Node], results: Collection[Node]
+) -> Peak:
+    """The peak if `steps` run in order, each after the `computed` nodes that it still lacks."""
+    order, saved = _schedule(steps, computed)
+    position = {node: i for i, node in enumerate(order)}
+    # Views and fused operators take no memory, but keep their operands alive.
+    last_use = {node: len(order) for node in results}
+    stored = set(results)
+    for i, node in reversed(list(enumerate(order))):
+        if len(node.users) > 1 and node not in computed and not is_view(node):
+            stored.add(node)  # Inductor soon stops inlining a gradient that several steps share.
+        is_virtual = is_view(node) or (_is_pointwise(node) and node not in stored)
+        until = last_use.get(node, i) if is_virtual else i
+        needs_memory = node in stored if is_view(node) else not _is_fusible(node)
+        for operand in _operands(node):
+            last_use[operand] = max(last_use.get(operand, 0), until)
+            stored.update([operand] if needs_memory else ())
+    sizes = {node: packed_bytes(node) for node in saved if _is_activation(node)}
+    for node in order:
+        tensor = tensor_of(node)
+        if tensor is not None and not is_view(node) and (node in stored or not _is_pointwise(node)):
+            sizes[node] = nbytes(tensor)
+    changes = [0] * (len(order) + 2)
+    for node, size in sizes.items():
+        changes[position.get(node, 0)] += size
+        changes[last_use.get(node, position.get(node, 0)) + 1] -= size
+    totals = list(itertools.accumulate(changes))
+    when = totals.index(max(totals))
+    alive = [n for n in sizes if position.get(n, 0) <= when <= last_use.get(n, 0)]
+    return Peak(totals[when], alive, saved, order)
+
+
+def _schedule(steps: Iterable[Node], computed: Collection[Node]) -> tuple[list[Node], list[Node]]:
+    order: dict[Node, None] = {}
+    saved: dict[Node, None] = {}
+    for step in steps:
+        pending = [step]
+        while pending:
+            operands = [node for node in _operands(pending[-1]) if node not in order]
+            saved.update((node, None) for node in operands if node not in computed)
+            lacking = [node for node in operands if node in computed]
+            if lacking:
+                pending += lacking
+            else:
+                order[pending.pop()] = None
+    return list(order), list(saved)
+
+
+def _operands(node: Node) -> list[Node]:
+    return [] if reads_only_metadata(node) else node.all_input_nodes
+
+
+def _is_activation(node: Node) -> bool:
+    return node.op == "call_function" and tensor_of(node) is not None
+
+
+def _is_pointwise(node: Node) -> bool:
+    is_index = str(node.target).startswith("prims._low_memory_max_pool_offsets")
+    return (
+        is_index
+        or node.target in ALSO_POINTWISE
+        or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    )
+
+
+def _is_fusible(node: Node) -> bool:
+    return _is_pointwise(node) or node.target is torch.ops.aten.sum.dim_IntList

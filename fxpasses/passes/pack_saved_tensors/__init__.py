@@ -1,0 +1,102 @@
+"""Save masks, signs and indices in as few bits as hold them."""
+
+from torch.fx import GraphModule, Node
+
+from ...analysis.layout import CHANNELS_LAST, channels_last_nodes
+from ...analysis.listing import dtype_name
+from ...analysis.nodes import data_users, nbytes, outputs, torch_name, value_of
+from ...analysis.nodes import example_sizes as example_sizes
+from ...analysis.packing import Encoding as Encoding
+from ...analysis.packing import encoding_of
+from ...analysis.saved import forward_nodes as forward_nodes
+from ...analysis.saved import view_root
+from ...analysis.strides import inverse_order as inverse_order
+from ...analysis.strides import memory_order
+from ..base import Pass, current_context
+from ..builder import Builder
+from .codec import pack, unpack
+from .ordering import hoist_work_for_backward, move_before_last_matmul
+
+
+class PackSavedTensors(Pass):
+    """Pack what forward saves into 32-bit words, and unpack it where backward reads it.
+
+    1. A boolean takes one bit: the masks of ReLU, ReLU6, leaky ReLU, clamp and dropout.
+    2. A sign, which is all that `abs` needs, takes two.
+    3. An index takes 2, 4, 8, 16 or 32, by the length that it points into.
+
+    The tensor is cut into rows along its innermost dimensions, and a word holds one column of
+    neighbouring rows. Both directions then vectorise, and fuse with the kernels around them.
+
+    It leaves tensors under 4 KiB. It declines for one that is also an output, and for one whose
+    size depends on data.
+    """
+
+    stage = "split"
+
+    def rewrite(self, graph_module: GraphModule) -> bool:
+        context = current_context()
+        backward = context.backward
+        if backward is None or graph_module is not context.root:
+            return False
+        results = outputs(graph_module.graph)
+        returned = {
+            view_root(n) for n in results[: context.num_forward_outputs] if isinstance(n, Node)
+        }
+        received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+        images = channels_last_nodes(graph_module) if _may_change_layout(backward) else set()
+        position = {node: i for i, node in enumerate(backward.graph.nodes)}
+        packed: dict[Node, Node] = {}
+        for node in results[context.num_forward_outputs :]:
+            root = view_root(node)
+            encoding = encoding_of(root)
+            placeholder = received.get(node.name)
+            if encoding is None or placeholder is None or not placeholder.users:
+                continue
+            if root in returned:
+                self.remark(root, "it is an output too, so it stays alive", applied=False)
+                continue
+            build = Builder(min(placeholder.users, key=lambda n: position.get(n, -1)), placeholder)
+            size = build.from_inputs(value_of(node).shape)
+            if size is None or nbytes(value_of(node)) > nbytes(value_of(root)):
+                self.remark(root, "its size depends on data, or it is expanded", applied=False)
+                continue
+            order = CHANNELS_LAST if node in images else memory_order(value_of(node))
+            readers = [user for user in data_users(node) if user.op != "output"]
+            packed[node] = pack(node, encoding, order)
+            if readers and _is_random_mask(node):
+                # The random numbers then die before the tensor that they mask is written.
+                here = Builder(packed[node].next, origin=node)
+                _reroute(
+                    readers,
+                    node,
+                    unpack(here, here.size(node), packed[node], node, encoding, order),
+                )
+                move_before_last_matmul(packed[node], node)
+            readers = list(placeholder.users)
+            # The partitioner gave this node and its twin in forward one `meta`.
+            placeholder.meta = placeholder.meta | {"val": value_of(packed[node])}
+            placeholder.meta.pop("tensor_meta", None)
+            _reroute(readers, placeholder, unpack(build, size, placeholder, node, encoding, order))
+            kind = dtype_name(value_of(node).dtype)
+            self.remark(root, f"saved in {encoding.bits} bit(s) an element instead of as {kind}")
+        if packed:
+            graph_module.graph.output_node().args = (tuple(packed.get(n, n) for n in results),)
+            hoist_work_for_backward(graph_module.graph, context.num_forward_outputs)
+            backward.graph.lint()
+            backward.recompile()
+        return bool(packed)
+
+
+def _may_change_layout(backward: GraphModule) -> bool:
+    reads_strides = any("as_strided" in (torch_name(node) or "") for node in backward.graph.nodes)
+    return current_context().compiler == "inductor" and not reads_strides
+
+
+def _reroute(readers: list[Node], old: Node, new: Node) -> None:
+    for reader in readers:
+        reader.replace_input_with(old, new)
+
+
+def _is_random_mask(node: Node) -> bool:
+    return any("inductor_random" in str(operand.target) for operand in node.all_input_nodes)
