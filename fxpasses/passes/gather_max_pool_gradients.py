@@ -60,6 +60,8 @@ def _gather(
     rows, columns = (torch.arange(length, device=image.device) for length in image.shape[-2:])
     rows = rows[:, None]
     position = rows * image.size(-1) + columns
+    if _torch.statically_known_true(image.size(-2) * image.size(-1) < 2**31):
+        indices, position = indices.int(), position.int()  # Twice as many fit in a vector.
     exact = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
     terms = []
     # From the first window to the last, which is the order in which the eager kernel adds.

@@ -42,6 +42,16 @@ class Report:
             raise FxPassesError(f"{path}: a report's name ends in {', '.join(renderers)}")
         write_atomically(path, lambda file: file.write(f"{render()}\n".encode()))
 
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Read a report that `save` wrote as JSON."""
+        try:
+            return cls(json_format.loads(Path(path).read_bytes()))
+        except OSError as error:
+            raise FxPassesError(f"{path}: cannot read: {error.strerror}") from error
+        except FxPassesError as error:
+            raise FxPassesError(f"{path}: {error}") from error
+
     def __str__(self) -> str:
         return self.format()
 

@@ -1,5 +1,9 @@
 """Reports for a terminal."""
 
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
 from tabulate import tabulate
 
 from .data import GraphReport, SavedTensor
@@ -32,8 +36,7 @@ def render(graphs: list[GraphReport], with_graphs: bool) -> str:
             (r.pass_name, "made" if r.applied else "declined", r.source, r.module, r.reason)
             for r in graph.remarks
         ]
-        if rows:
-            blocks.append(tabulate(rows, ["pass", "rewrite", "source", "module", "reason"]))
+        blocks += _table(rows, ["pass", "rewrite", "source", "module", "reason"])
         blocks += _saved("saved before", graph.saved_before) + _saved(
             "saved after", graph.saved_after
         )
@@ -46,6 +49,25 @@ def render(graphs: list[GraphReport], with_graphs: bool) -> str:
 def _saved(title: str, tensors: list[SavedTensor]) -> list[str]:
     rows = [
         (f"{t.dtype}{t.shape}", format_bytes(t.nbytes), t.source, t.module, t.needed_by)
-        for t in tensors
+        for t in sorted(tensors, key=lambda tensor: -tensor.nbytes)
     ]
-    return [tabulate(rows, [title, "size", "source", "module", "needed by"])] if rows else []
+    return _table(rows, [title, "each", "source", "module", "needed by"])
+
+
+def _table(rows: Sequence[tuple[str, ...]], headers: list[str]) -> list[str]:
+    """Rows that differ only in the numbers of their module paths fold into one."""
+    column = headers.index("module")
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for row in rows:
+        pattern = re.sub(r"(?<=\.)\d+\b", "*", row[column])
+        groups[(*row[:column], pattern, *row[column + 1 :])].append(row[column])
+    folded = [
+        (
+            len(paths),
+            *row[:column],
+            paths[0] if len(set(paths)) == 1 else row[column],
+            *row[column + 1 :],
+        )
+        for row, paths in groups.items()
+    ]
+    return [tabulate(folded, ["count", *headers], disable_numparse=True)] if rows else []
