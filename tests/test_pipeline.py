@@ -17,7 +17,7 @@ class Staged(fxpasses.Pass):
 @pytest.mark.parametrize(
     ("passes", "message"),
     [
-        (["Nope"], "unknown pass 'Nope'.*UnsafeView, ContiguousBeforeView"),
+        (["Nope"], "unknown pass 'Nope'.*UnsafeView, .*ContiguousBeforeView"),
         ([3], "unknown pass 3"),
         ([fxpasses.UnsafeView], r"write UnsafeView\(\)"),
         (fxpasses.UnsafeView(), "must be a list"),

@@ -249,7 +249,7 @@ def two_views_leave_the_graph():
     return selecting(model, requires_grad=False)
 
 
-@case(BACKEND)
+@case(GUARDED if torch.__version__ < "2.12" else BACKEND)
 def view_copy_of_expanded():
     def model(row):
         return torch.view_copy(row.expand(3, -1), (2, 6)).tanh()

@@ -12,6 +12,8 @@ from .. import _torch
 from ..analysis.strides import FALLIBLE_VIEWS, forbidden_view
 from ..backend import mends_views
 
+aten = torch.ops.aten
+
 _lock = threading.Lock()
 _open_blocks = 0
 
@@ -37,10 +39,14 @@ def lenient_fake_views() -> Iterator[None]:
 def _lenient(strict: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(strict)
     def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_view = op in FALLIBLE_VIEWS and isinstance(args[0], _torch.FakeTensor)
-        backend = is_view and forbidden_view(op, args) and _torch.compiling_backend()
+        is_view = op in FALLIBLE_VIEWS
+        # In torch 2.11 a fake `view_copy` fails like a view.
+        may_fail = (is_view or op is aten.view_copy.default) and isinstance(
+            args[0], _torch.FakeTensor
+        )
+        backend = may_fail and forbidden_view(op, args) and _torch.compiling_backend()
         if backend:
-            if not mends_views(backend):
+            if is_view and not mends_views(backend):
                 # Another backend could lose a write through the copy. Eager mode will not.
                 _torch.graph_break("This view needs a copy, which safe_views makes in eager mode.")
             with mode:
