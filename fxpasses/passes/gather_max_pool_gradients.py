@@ -1,17 +1,22 @@
-"""Max pooling's backward as a gather, which fuses and needs no temporaries."""
+"""Max pooling's backward as a gather, which needs no temporaries."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from .. import _torch
-from .base import Pass
+from ..analysis.layout import CHANNELS_LAST, runs_channels_last
+from ..analysis.nodes import value_of
+from ..analysis.strides import inverse_order, memory_order
+from .base import Pass, current_context
+from .builder import Builder
 
 aten = torch.ops.aten
 
+# In the `meta` of a gathered gradient: how many windows cover an element.
 META_KEY = "fxpasses_gathered"
 MOST_WINDOWS = 4
 
@@ -33,8 +38,22 @@ class GatherMaxPoolGradients(Pass):
     def rewrite(self, graph_module: GraphModule) -> bool:
         gathered = [node for node in graph_module.graph.nodes if META_KEY in node.meta]
         for node in gathered:
+            if node.meta[META_KEY] > 1 and current_context().compiler == "inductor":
+                _compute_once(node, runs_channels_last(graph_module))
             self.remark(node, "the gradient is gathered, with no scatter into zeros")
         return bool(gathered)
+
+
+def _compute_once(node: Node, channels_last: bool) -> None:
+    """Inductor would repeat the whole gather in each loop that reads it."""
+    value, readers = value_of(node), list(node.users)
+    order = CHANNELS_LAST if channels_last and value.ndim == 4 else memory_order(value)
+    build = Builder(node.next, origin=node)
+    size = build.size(node)
+    stride = [build.product([size[d] for d in order[i + 1 :]]) for i in inverse_order(order)]
+    stored = build.call(_torch.inductor_prims.force_stride_order, node, stride)
+    for reader in readers:
+        reader.replace_input_with(node, stored)
 
 
 def _pair(values: Sequence[int]) -> list[int]:
@@ -83,5 +102,5 @@ def _gather(
     result = sum(terms[1:], terms[0]).to(gradient.dtype)
     result = result.contiguous(memory_format=_torch.suggest_memory_format(image))
     if (node := _torch.traced_node(result)) is not None:
-        node.meta[META_KEY] = True
+        node.meta[META_KEY] = len(terms)
     return result

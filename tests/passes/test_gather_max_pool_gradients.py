@@ -26,9 +26,10 @@ def test_gathers(pool, shape, dynamic):
 
 
 @pytest.mark.inductor
-def test_channels_last_under_inductor():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_channels_last_under_inductor(dynamic):
     x = torch.randn(2, 16, 9, 12).contiguous(memory_format=torch.channels_last).requires_grad_()
-    assert remarks(check_backend(nn.MaxPool2d(3, 2, 1), (x,), "inductor"), NAME)
+    assert remarks(check_backend(nn.MaxPool2d(3, 2, 1), (x,), "inductor", dynamic=dynamic), NAME)
 
 
 @pytest.mark.parametrize("pool", [nn.MaxPool2d(2, dilation=2), nn.MaxPool2d(3, 1)], ids=str)
