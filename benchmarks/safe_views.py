@@ -1,5 +1,7 @@
 """What `fxpasses.safe_views()` costs a training step in which no view fails."""
 
+from collections.abc import Callable
+
 import torch
 from tabulate import tabulate
 from torch import nn
@@ -10,9 +12,11 @@ from .measure import time_ratios
 
 
 def slowdown(width: int, tokens: int, compiled: bool) -> float:
-    model = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0, batch_first=True)
+    model: Callable[..., torch.Tensor] = nn.TransformerEncoderLayer(
+        width, 4, 4 * width, dropout=0, batch_first=True
+    )
     if compiled:
-        model.compile(backend="fxpasses", dynamic=False)
+        model = torch.compile(model, backend="fxpasses", dynamic=False)
     x = torch.randn(8, tokens // 8, width)
 
     def step() -> None:
