@@ -1,13 +1,19 @@
 """Turning graphs into the rows of a report."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from torch.fx import GraphModule, Node
 
 from . import _torch
 from .analysis.listing import dtype_name, operation_name
 from .analysis.nodes import example_sizes, nbytes, value_of
-from .analysis.saved import first_reader, gradient_nodes, is_view, saved_by_forward, saved_in_joint
+from .analysis.saved import (
+    first_reader,
+    gradient_nodes,
+    saved_by_forward,
+    saved_in_joint,
+    with_views,
+)
 from .analysis.source import module_of, source_of
 from .report import SavedTensor
 
@@ -20,7 +26,7 @@ def saved_in_pair(
     rows = []
     for node in saved_by_forward(forward, num_outputs):
         if node.op == "call_function" or _input_index(node) in activations:
-            received = (by_name[n.name] for n in _with_views(node) if n.name in by_name)
+            received = (by_name[n.name] for n in with_views(node) if n.name in by_name)
             readers = (first_reader(placeholder) for placeholder in received)
             rows.append(_row(node, next(filter(None, readers), None)))
     return rows
@@ -34,13 +40,6 @@ def saved_in_unsplit(graph_module: GraphModule) -> list[SavedTensor]:
 
 def _input_index(node: Node) -> int | None:
     return getattr(node.meta.get("desc"), "idx", None)
-
-
-def _with_views(node: Node) -> Iterable[Node]:
-    family = [node]
-    for member in family:
-        family += [user for user in member.users if is_view(user)]
-    return family
 
 
 def _row(node: Node, reader: Node | None) -> SavedTensor:

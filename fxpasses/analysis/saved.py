@@ -82,6 +82,14 @@ def view_root(node: Node) -> Node:
     return node
 
 
+def with_views(node: Node) -> list[Node]:
+    """`node` and every view made from it."""
+    family = [node]
+    for member in family:
+        family += [user for user in member.users if is_view(user)]
+    return family
+
+
 def storage_of(tensor: torch.Tensor) -> Any:
     return _torch.StorageWeakRef(tensor.untyped_storage())
 

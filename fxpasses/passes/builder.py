@@ -104,6 +104,12 @@ def refresh_value(node: Node) -> None:
         node.meta["val"] = evaluate(node.target, args, kwargs)
 
 
+def reroute(readers: Sequence[Node], old: Node, new: Node) -> None:
+    """Have `readers`, and no other users of `old`, read `new` instead."""
+    for reader in readers:
+        reader.replace_input_with(old, new)
+
+
 def erase_unused(*nodes: Node) -> None:
     """Remove `nodes` if nothing reads them, and in turn the pure nodes that only they read."""
     pending, erased = list(nodes), set()

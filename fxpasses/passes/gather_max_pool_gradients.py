@@ -12,7 +12,7 @@ from ..analysis.layout import CHANNELS_LAST, runs_channels_last
 from ..analysis.nodes import value_of
 from ..analysis.strides import inverse_order, memory_order
 from .base import Pass, current_context
-from .builder import Builder
+from .builder import Builder, reroute
 
 aten = torch.ops.aten
 
@@ -52,8 +52,7 @@ def _compute_once(node: Node, channels_last: bool) -> None:
     size = build.size(node)
     stride = [build.product([size[d] for d in order[i + 1 :]]) for i in inverse_order(order)]
     stored = build.call(_torch.inductor_prims.force_stride_order, node, stride)
-    for reader in readers:
-        reader.replace_input_with(node, stored)
+    reroute(readers, node, stored)
 
 
 def _pair(values: Sequence[int]) -> list[int]:

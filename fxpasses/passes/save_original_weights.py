@@ -5,8 +5,8 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..analysis.layout import CHANNELS_LAST, KEEP_STRIDES, runs_channels_last
-from ..analysis.nodes import data_users, tensor_of
-from ..analysis.saved import first_reader, forward_nodes, is_view
+from ..analysis.nodes import tensor_of
+from ..analysis.saved import first_reader, forward_nodes, with_views
 from ..analysis.strides import is_dense_in
 from .base import Pass, current_context
 
@@ -54,12 +54,9 @@ class SaveOriginalWeights(Pass):
 
 
 def _casts_of(weight: Node) -> list[Node]:
-    family = [weight]
-    for node in family:
-        family += [user for user in data_users(node) if is_view(user)]
     return [
         user
-        for node in family
+        for node in with_views(weight)
         for user in node.users
         if user.target in CASTS and "device" not in user.kwargs and "recompute" not in user.meta
     ]

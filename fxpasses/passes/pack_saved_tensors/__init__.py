@@ -13,7 +13,7 @@ from ...analysis.saved import view_root
 from ...analysis.strides import inverse_order as inverse_order
 from ...analysis.strides import memory_order
 from ..base import Pass, current_context
-from ..builder import Builder
+from ..builder import Builder, reroute
 from .codec import pack, unpack
 from .ordering import hoist_work_for_backward, move_before_last_matmul
 
@@ -67,7 +67,7 @@ class PackSavedTensors(Pass):
             if readers and _is_random_mask(node):
                 # The random numbers then die before the tensor that they mask is written.
                 here = Builder(packed[node].next, origin=node)
-                _reroute(
+                reroute(
                     readers,
                     node,
                     unpack(here, here.size(node), packed[node], node, encoding, order),
@@ -77,7 +77,7 @@ class PackSavedTensors(Pass):
             # The partitioner gave this node and its twin in forward one `meta`.
             placeholder.meta = placeholder.meta | {"val": value_of(packed[node])}
             placeholder.meta.pop("tensor_meta", None)
-            _reroute(readers, placeholder, unpack(build, size, placeholder, node, encoding, order))
+            reroute(readers, placeholder, unpack(build, size, placeholder, node, encoding, order))
             kind = dtype_name(value_of(node).dtype)
             self.remark(root, f"saved in {encoding.bits} bit(s) an element instead of as {kind}")
         if packed:
@@ -91,11 +91,6 @@ class PackSavedTensors(Pass):
 def _may_change_layout(backward: GraphModule) -> bool:
     reads_strides = any("as_strided" in (torch_name(node) or "") for node in backward.graph.nodes)
     return current_context().compiler == "inductor" and not reads_strides
-
-
-def _reroute(readers: list[Node], old: Node, new: Node) -> None:
-    for reader in readers:
-        reader.replace_input_with(old, new)
 
 
 def _is_random_mask(node: Node) -> bool:
