@@ -1,10 +1,12 @@
 """Memory and time of a training step, measured from outside the backend."""
 
 import gc
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -58,3 +60,9 @@ def time_ratios(
     names = list(steps)
     times = [{name: seconds(steps[name]) for name in names[:: (-1) ** i]} for i in range(rounds)]
     return {name: statistics.median(t[name] / t[peer] for t in times) for name in names}
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """So that nothing which an earlier call loaded or cached in memory helps this one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()

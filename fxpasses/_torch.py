@@ -30,6 +30,8 @@ if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
     )
 
 SYMBOLS = {
+    "ARCHIVE_VERSION": "torch.export.pt2_archive.constants:ARCHIVE_VERSION_VALUE",
+    "SCHEMA_VERSION": "torch._export.serde.schema:SCHEMA_VERSION",
     "CustomOpDef": "torch._library.custom_ops:CustomOpDef",
     "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
@@ -64,6 +66,7 @@ SYMBOLS = {
     "inductor_prims": "torch._inductor.inductor_prims:",
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass_type",
     "list_mode_options": "torch._inductor:list_mode_options",
+    "load_pt2": "torch.export.pt2_archive._package:load_pt2",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "partitioner_op_list": "torch._functorch.partitioners:get_default_op_list",
     "pgo": "torch._dynamo.pgo:",

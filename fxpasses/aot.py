@@ -1,7 +1,6 @@
 """The passes as AOTAutograd's hooks."""
 
-import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,34 +11,32 @@ from . import _torch
 from .analysis.nodes import outputs, tensor_of
 from .passes.base import Context, Stage
 from .pipeline import Pipeline
-from .recording import saved_in_pair
-from .report import GraphReport
+from .recording import Recorder
 
 Pair = tuple[GraphModule, GraphModule]
 
 
 @dataclass
 class Hooks:
-    """Runs each stage of a pipeline for one traced graph, and fills in `record` if given."""
+    """Runs each stage of a pipeline for one traced graph, and tells `recorder` if given."""
 
     pipeline: Pipeline
     compiler: Literal["eager", "inductor", "unknown"]
-    record: GraphReport | None = None
+    recorder: Recorder | None = None
     partitioner: Callable[..., Pair] | None = None
-    activation_inputs: Collection[int] = ()
     promised_outputs: Sequence[torch.Tensor | None] = ()
     wrappers: list[Callable[..., Any]] = field(default_factory=list)
-    measures_stock: bool = False
     # False after a compile means that it came from AOTAutograd's cache.
     ran_joint_stage: bool = False
 
     def run(self, stage: Stage, graph_module: GraphModule, **facts: Any) -> GraphModule:
         self.ran_joint_stage |= stage == "joint"
         context = Context(self.compiler, promised_outputs=self.promised_outputs, **facts)
-        snapshots = self.record.snapshots if self.record else None
+        snapshots = self.recorder.record.snapshots if self.recorder else None
         graph_module = self.pipeline.run(stage, graph_module, context, snapshots)
-        if self.record:
-            self.record.remarks += context.remarks
+        if self.recorder:
+            self.recorder.record.remarks += context.remarks
+            self.recorder.traced_passes += context.changed_by if stage == "traced" else []
         return graph_module
 
     def traced(self, graph_module: GraphModule) -> GraphModule:
@@ -53,21 +50,18 @@ class Hooks:
     def partition(self, joint: GraphModule, inputs: Any, **options: Any) -> Pair:
         split = self.partitioner or _torch.min_cut_partition
         num_outputs = options["num_fwd_outputs"]
-        stock = _torch.copy_graph_module(joint) if self.measures_stock else None
+        if self.recorder:
+            self.recorder.before_passes(joint)
         weights = options.get("static_lifetime_input_indices") or ()
         facts = {"num_forward_outputs": num_outputs, "has_own_partitioner": bool(self.partitioner)}
         joint = self.run("joint", joint, weight_indices=weights, **facts)
         forward, backward = split(joint, inputs, **options)
         forward = self.run("split", forward, backward=backward, **facts)
         backward = self.run("split", backward)
-        if self.record:
-            # Nested regions are split first, so the outermost graph has the last word.
-            measure = functools.partial(
-                saved_in_pair, num_outputs=num_outputs, activations=self.activation_inputs
+        if self.recorder:
+            self.recorder.after_passes(
+                forward, backward, num_outputs, lambda stock: split(stock, inputs, **options)
             )
-            if stock:
-                self.record.saved_before = measure(*split(stock, inputs, **options))
-            self.record.saved_after = measure(forward, backward)
         return forward, backward
 
 

@@ -1,14 +1,11 @@
 """The `torch.compile` backend."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from . import _torch
@@ -19,8 +16,10 @@ from .deferred_views import defer_copied_input_views, eager_for_linked_inputs
 from .errors import FxPassesError
 from .passes import ContiguousBeforeView
 from .pipeline import PassLike, Pipeline
+from .recording import Recorder
 from .report import GraphReport, Report
 from .report_cache import StoredReport
+from .retracing import finished_record
 
 COMPILERS = ("inductor", "eager")
 
@@ -83,27 +82,21 @@ class Backend:
             "custom_partitioner_fn", _torch.inductor_config.custom_partitioner_fn
         )
         key = _joined_key(self._pipeline.cache_key(), partitioner)
-        record = GraphReport(_label()) if self._records else None
-        hooks = Hooks(
-            self._pipeline, self._compiler, record, partitioner, self._activations(inputs)
-        )
-        original = _torch.copy_graph_module(graph_module) if record else None
-        graph_module = hooks.traced(graph_module)
+        hooks = Hooks(self._pipeline, self._compiler, partitioner=partitioner)
         build = functools.partial(compile_graph, inputs=inputs, settings=settings, key=key)
-        stored = None
-        if original and key is not None and self._generates_code:
-            stored = StoredReport(original, settings, key, hooks.activation_inputs)
-        hooks.measures_stock = record is not None and not record.snapshots
+        if self._records:
+            hooks.recorder = Recorder(self._activations(inputs), self._compiler == "inductor")
+            is_cached = key is not None and self._generates_code
+            stored = (
+                StoredReport(graph_module, settings, key, hooks.recorder.activations)
+                if is_cached
+                else None
+            )
+            original = _torch.copy_graph_module(graph_module)
+        graph_module = hooks.traced(graph_module)
         compiled = build(graph_module, hooks=hooks, generate_code=self._generates_code)
-        if record and original:
-            found = stored.load() if stored and not hooks.ran_joint_stage else None
-            if found is None:
-                _complete(
-                    hooks, graph_module, original, functools.partial(build, generate_code=False)
-                )
-            if found is None and stored:
-                stored.store(record)
-            self._graphs.append(dataclasses.replace(found or record, label=record.label))
+        if self._records:
+            self._graphs.append(finished_record(hooks, original, graph_module, build, stored))
         compiled = eager_for_linked_inputs(graph_module, compiled)
         return functools.reduce(lambda inner, wrap: wrap(inner), reversed(hooks.wrappers), compiled)
 
@@ -111,7 +104,7 @@ class Backend:
         """Which inputs an earlier graph computed. The first graph's are the model's own."""
         code = _torch.compiling_code()
         self._entry_code = self._entry_code or code
-        if not self._records or code is self._entry_code:
+        if code is self._entry_code:
             return []
         return [index for index, value in enumerate(inputs) if is_unsaved_activation(value)]
 
@@ -132,34 +125,6 @@ class _DefaultBackend(Backend):
 def mends_views(backend: object) -> bool:
     passes = backend._pipeline.passes if isinstance(backend, Backend) else ()
     return any(isinstance(item, ContiguousBeforeView) for item in passes)
-
-
-def _complete(
-    hooks: Hooks, rewritten: GraphModule, original: GraphModule, trace: Callable[..., Any]
-) -> None:
-    """Trace again for what the record lacks."""
-    if not hooks.ran_joint_stage:
-        trace(rewritten, hooks=hooks)
-    if hooks.record and not hooks.measures_stock:
-        # A pass changed the traced graph, so the joint graph was already not stock's.
-        stock = GraphReport("stock")
-        views = [item for item in hooks.pipeline.passes if isinstance(item, ContiguousBeforeView)]
-        trace(
-            original,
-            hooks=dataclasses.replace(
-                hooks, pipeline=Pipeline(views), record=stock, promised_outputs=()
-            ),
-        )
-        hooks.record.saved_before = stock.saved_after
-
-
-def _label() -> str:
-    code = _torch.compiling_code()
-    if code is None:
-        return "graph"
-    name = code.co_name.replace("torch_dynamo_resume_in_", "").replace("_at_", " from line ")
-    kind = "" if torch.is_grad_enabled() else ", no gradients"
-    return f"{name} in {Path(code.co_filename).name}{kind}"
 
 
 def _joined_key(key: str | None, partitioner: Any) -> str | None:

@@ -59,25 +59,35 @@ class Pipeline:
         snapshots: list[Snapshot] | None = None,
     ) -> GraphModule:
         """Run one stage's passes on a graph that the caller owns."""
-        unseen_copies = True
+        # The copies made while tracing count as the work of the pass that supplied the rule.
+        hide: Callable[[Node], bool] = is_traced_copy
+        before = None
         for item in self.passes:
             if _stage(item) != stage:
                 continue
-            # The copies made while tracing count as the work of the pass that supplied the rule.
-            hide = is_traced_copy if unseen_copies else _nothing
-            before = listing(graph_module, hide) if snapshots is not None else ""
+            if snapshots is not None and before is None:
+                before = _listing(graph_module, context, hide)
             context.root = graph_module
             graph_module, modified = _run_pass(item, graph_module, context)
-            unseen_copies = unseen_copies and not isinstance(item, ContiguousBeforeView)
-            if snapshots is not None and modified:
-                after = listing(graph_module, is_traced_copy if unseen_copies else _nothing)
+            context.changed_by += [name_of(item)] if modified else []
+            if isinstance(item, ContiguousBeforeView):
+                hide = _nothing
+            if snapshots is not None and before is not None and modified:
+                after = _listing(graph_module, context, hide)
                 if after != before:
                     snapshots.append(Snapshot(name_of(item), stage, before, after))
+                before = after
         return graph_module
 
 
 def name_of(item: object) -> str:
     return type(item).__name__ if isinstance(item, Pass) else getattr(item, "__name__", repr(item))
+
+
+def _listing(graph_module: GraphModule, context: Context, hide: Callable[[Node], bool]) -> str:
+    """A pass on a forward graph may change its other half too."""
+    halves = [graph_module] if context.backward is None else [graph_module, context.backward]
+    return "\n# backward\n".join(listing(half, hide) for half in halves)
 
 
 def _nothing(node: Node) -> bool:

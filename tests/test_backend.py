@@ -1,6 +1,8 @@
 import importlib.util
 import logging
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -179,6 +181,29 @@ def test_a_warm_cache_gives_the_same_report_with_current_lines(empty_cache, tmp_
     for path in stored:
         path.write_text("{")
     assert cached_report(function) == cold
+
+
+REPORTING_SCRIPT = """
+import sys, torch, fxpasses
+from torch._dynamo.utils import counters
+if sys.argv[1] == "warm":
+    fxpasses.aot.Hooks.partition = None  # It must not even trace again.
+backend = fxpasses.Backend()
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.AvgPool2d(2))
+torch.compile(model, backend=backend)(torch.ones(2, 8, 8)).sum().backward()
+backend.report.save(sys.argv[1] + ".json")
+print(counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+@pytest.mark.inductor
+def test_a_new_process_gets_the_same_report_from_a_warm_cache(empty_cache, tmp_path):
+    command = [sys.executable, "-c", REPORTING_SCRIPT]
+    hits = [subprocess.check_output([*command, name], cwd=tmp_path) for name in ("cold", "warm")]
+    assert list(map(int, hits)) == [0, 1]
+    cold, warm = (fxpasses.Report.load(tmp_path / name) for name in ("cold.json", "warm.json"))
+    assert cold == warm
+    assert cold.saved_bytes_before > cold.saved_bytes_after
 
 
 @pytest.mark.inductor

@@ -39,6 +39,39 @@ def test_remarks_and_saved_bytes():
     assert saved.source in str(report)
 
 
+def test_each_tensor_has_a_fate_and_the_operator_that_needs_it():
+    model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.Dropout())
+    (graph,) = explain(model, (torch.randn(128, 64),)).graphs
+    before = {(t.module, t.dtype): t.fate for t in graph.saved_before}
+    assert before["0", "float32"] == "kept"
+    assert before["1", "float32"].startswith("rebuilt in backward")
+    assert before["3", "bool"].startswith("saved in 1 bit")
+    assert {(t.module, t.fate, t.needed_by) for t in graph.saved_after} == {
+        ("0", "made by addmm, which is not repeated", "gelu_backward"),
+        ("3", "bool values, packed into 1 bit(s) each", "native_dropout_backward"),
+    }
+
+
+def test_fates_when_a_pass_changed_dynamos_graph():
+    def loss(x, first, head, target):
+        return nn.functional.cross_entropy(nn.functional.linear((x @ first).tanh(), head), target)
+
+    args = (*leaves((4096, 8), (8, 8), (2048, 8)), torch.randint(2048, (4096,)))
+    (graph,) = explain(loss, args).graphs
+    logits = max(graph.saved_before, key=lambda tensor: tensor.nbytes)
+    assert logits.fate == "never made, after ChunkCrossEntropy"
+    assert max(graph.live_after.backward) < logits.nbytes <= max(graph.live_before.forward)
+
+
+def test_inductors_copies_are_held_but_are_no_activations():
+    model, (x,) = Net(), image()
+    report = explain(model, (x,))
+    copied = x.nbytes + model.blocks[0].weight.nbytes
+    if x.is_cpu:
+        assert report.held_bytes_before == report.saved_bytes_before + copied
+    assert report.held_bytes_after == report.saved_bytes_after == 0
+
+
 def test_graphs_are_shown_on_request():
     report = explain(Net(), image(), passes=PRUNE)
     assert "new_empty" not in str(report)

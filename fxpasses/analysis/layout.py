@@ -5,6 +5,7 @@ from torch.fx import GraphModule, Node
 
 from .. import _torch
 from .nodes import example_sizes, tensor_of
+from .strides import is_dense_in
 
 aten = torch.ops.aten
 
@@ -17,6 +18,22 @@ KEEP_STRIDES = "fxpasses_keep_strides"
 def runs_channels_last(graph_module: GraphModule) -> bool:
     """Whether Inductor will run this training graph's 2-D convolutions channels-last."""
     return _torch.GraphLowering.decide_layout_opt(graph_module, is_inference=False)
+
+
+def is_copied_for_convolution(operand: Node) -> bool:
+    """Whether `operand` is an input that a channels-last convolution cannot take as it is."""
+    tensor = tensor_of(operand)
+    if operand.op != "placeholder" or tensor is None or tensor.ndim != 4:
+        return False
+    return not is_dense_in(tensor, CHANNELS_LAST)
+
+
+def copied_inputs(forward: GraphModule) -> set[Node]:
+    """The inputs that, if they are saved, Inductor saves as its channels-last copies."""
+    convolutions = forward.graph.find_nodes(op="call_function", target=aten.convolution.default)
+    operands = (operand for node in convolutions for operand in node.all_input_nodes)
+    copied = {n for n in operands if is_copied_for_convolution(n) and KEEP_STRIDES not in n.meta}
+    return copied if copied and runs_channels_last(forward) else set()
 
 
 def channels_last_nodes(graph_module: GraphModule) -> set[Node]:

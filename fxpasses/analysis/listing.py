@@ -1,11 +1,13 @@
 """A graph as text, one line a node, made to be diffed."""
 
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from .layout import KEEP_STRIDES
 from .nodes import value_of
 
 
@@ -19,7 +21,9 @@ def listing(graph_module: GraphModule, hide: Callable[[Node], bool] = lambda _: 
     for path, module in graph_module.named_modules():
         if isinstance(module, GraphModule):
             lines += [f"# {path}"] if path else []
-            lines += [_line(node, shown) for node in module.graph.nodes if not hide(node)]
+            lines += [
+                _line(node, shown) + _tags(node) for node in module.graph.nodes if not hide(node)
+            ]
     return "\n".join(lines)
 
 
@@ -31,6 +35,13 @@ def operation_name(node: Node) -> str:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _tags(node: Node) -> str:
+    """Some passes change nothing but these instructions to the partitioner and to Inductor."""
+    tags = [policy.name.lower()] if isinstance(policy := node.meta.get("recompute"), Enum) else []
+    tags += ["keep_strides"] if KEEP_STRIDES in node.meta else []
+    return f"  # {', '.join(tags)}" if tags else ""
 
 
 def _line(node: Node, shown: Callable[[Node], Any]) -> str:

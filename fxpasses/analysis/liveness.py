@@ -1,11 +1,11 @@
-"""An estimate of the memory that backward holds at each step, given what is saved."""
+"""An estimate of the memory that is alive at each step, once Inductor has fused what it can."""
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from .nodes import nbytes, reads_only_metadata, tensor_of
 from .packing import packed_bytes
@@ -15,6 +15,12 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 ALSO_POINTWISE = {prims.convert_element_type.default, prims.iota.default, aten.full.default}
 ALSO_POINTWISE |= {aten._unsafe_index.Tensor}
+
+
+class Span(NamedTuple):
+    nbytes: int
+    first: int
+    last: int
 
 
 class Peak(NamedTuple):
@@ -29,6 +35,30 @@ def backward_peak(
 ) -> Peak:
     """The peak if `steps` run in order, each after the `computed` nodes that it still lacks."""
     order, saved = _schedule(steps, computed)
+    held = {node: packed_bytes(node) for node in saved if _is_activation(node)}
+    spans = _spans(order, held, computed, results)
+    totals = _totals(spans, len(order))
+    when = totals.index(max(totals))
+    alive = [node for node, span in spans.items() if span.first <= when <= span.last]
+    return Peak(totals[when], alive, saved, order)
+
+
+def live_bytes(graph: Graph, held: Mapping[Node, int], repeated: Collection[Node]) -> list[int]:
+    """The bytes alive at each node of one half of a step, and at its end.
+
+    `held` has the sizes of the inputs that count. `repeated` is what forward computed too.
+    """
+    order = [node for node in graph.nodes if node.op == "call_function"]
+    results = graph.output_node().all_input_nodes
+    return _totals(_spans(order, held, repeated, results), len(order))[:-1]
+
+
+def _spans(
+    order: list[Node],
+    held: Mapping[Node, int],
+    computed: Collection[Node],
+    results: Collection[Node],
+) -> dict[Node, Span]:
     position = {node: i for i, node in enumerate(order)}
     # Views and fused operators take no memory, but keep their operands alive.
     last_use = {node: len(order) for node in results}
@@ -42,19 +72,21 @@ def backward_peak(
         for operand in _operands(node):
             last_use[operand] = max(last_use.get(operand, 0), until)
             stored.update([operand] if needs_memory else ())
-    sizes = {node: packed_bytes(node) for node in saved if _is_activation(node)}
+    sizes = dict(held)
     for node in order:
         tensor = tensor_of(node)
         if tensor is not None and not is_view(node) and (node in stored or not _is_pointwise(node)):
             sizes[node] = nbytes(tensor)
-    changes = [0] * (len(order) + 2)
-    for node, size in sizes.items():
-        changes[position.get(node, 0)] += size
-        changes[last_use.get(node, position.get(node, 0)) + 1] -= size
-    totals = list(itertools.accumulate(changes))
-    when = totals.index(max(totals))
-    alive = [n for n in sizes if position.get(n, 0) <= when <= last_use.get(n, 0)]
-    return Peak(totals[when], alive, saved, order)
+    starts = {node: position.get(node, 0) for node in sizes}
+    return {n: Span(sizes[n], first, last_use.get(n, first)) for n, first in starts.items()}
+
+
+def _totals(spans: Mapping[Node, Span], length: int) -> list[int]:
+    changes = [0] * (length + 2)
+    for size, first, last in spans.values():
+        changes[first] += size
+        changes[last + 1] -= size
+    return list(itertools.accumulate(changes))
 
 
 def _schedule(steps: Iterable[Node], computed: Collection[Node]) -> tuple[list[Node], list[Node]]:

@@ -10,6 +10,10 @@ from torch.fx import Graph, GraphModule, Node
 from .. import _torch
 from .nodes import data_users, is_operator, outputs, reads_only_metadata, tensor_of
 
+# In the `meta` of a node that a pass chose to save: the reason, for the report.
+WHY_SAVED = "fxpasses_why_saved"
+REBUILT = "rebuilt in backward from smaller or already saved tensors"
+
 
 def is_tangent(node: Node) -> bool:
     """Whether the node is the gradient of an output, as AOTAutograd names it."""
@@ -103,6 +107,21 @@ def first_reader(node: Node, among: Collection[Node] | None = None) -> Node | No
                 pending.append(user)
             elif user.op != "output" and (among is None or user in among):
                 return user
+    return None
+
+
+def gradient_reader(nodes: Iterable[Node], backward: Collection[Node]) -> Node | None:
+    """The nearest node of `backward` that reads `nodes`, or something that is rebuilt from them."""
+    reached = list(nodes)
+    seen = set(reached)
+    for node in reached:
+        for user in data_users(node):
+            is_backward = user in backward or user.meta.get("partitioner_tag") == "is_backward"
+            if is_backward and not is_view(user):
+                return user
+            if user not in seen:
+                seen.add(user)
+                reached.append(user)
     return None
 
 

@@ -39,6 +39,7 @@ class Context:
     wrappers: list[Callable[..., Any]] = field(default_factory=list)
     root: GraphModule | None = None
     remarks: list[Remark] = field(default_factory=list)
+    changed_by: list[str] = field(default_factory=list)  # The names of passes.
 
     def weights(self, graph_module: GraphModule) -> list[Node]:
         """The graph's parameters and buffers."""

@@ -9,11 +9,20 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _torch
 from ..analysis.cut import Costs, Cut, cheapest_cut
+from ..analysis.listing import operation_name
 from ..analysis.liveness import Peak, backward_peak
 from ..analysis.nodes import data_users, nbytes, outputs, reads_only_metadata, tensor_of, value_of
 from ..analysis.packing import encoding_of, packed_bytes
 from ..analysis.recomputable import cheap_nodes
-from ..analysis.saved import forward_nodes, gradient_nodes, is_view, mutated_inputs, view_root
+from ..analysis.saved import (
+    REBUILT,
+    WHY_SAVED,
+    forward_nodes,
+    gradient_nodes,
+    is_view,
+    mutated_inputs,
+    view_root,
+)
 from .base import Context, Pass, current_context
 
 # Saving one byte is worth passing over this many in one operator. Without such a price, equal
@@ -56,7 +65,10 @@ class RecomputeCheapActivations(Pass):
         if cut is None:
             self.remark(None, "backward needs a value that cannot be priced", applied=False)
             return False
-        cut = _lower_peak(cut, prices)
+        cheapest, cut = set(cut.saved), _lower_peak(cut, prices)
+        for node in cut.saved:
+            if node.op == "call_function":
+                node.meta[WHY_SAVED] = prices.why_saved(node, node in cheapest)
         rebuilt = {
             node: None
             for node in cut.computed
@@ -68,7 +80,7 @@ class RecomputeCheapActivations(Pass):
             return False
         for node in graph_module.graph.nodes:
             if node in rebuilt and _is_read_outside(node, prices.forward):
-                self.remark(node, "rebuilt in backward from smaller or already saved tensors")
+                self.remark(node, REBUILT)
         for node in cut.computed:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         for node in cut.saved:
@@ -156,6 +168,18 @@ class _Prices:
         if node not in self.forward:
             return Costs(save, 0)
         return Costs(save, _repeating(node) if node in self._cheap else None)
+
+    def why_saved(self, node: Node, is_cheapest: bool) -> str:
+        maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+        if "recompute" in node.meta:
+            return "your checkpoint policy saves it"
+        if not is_cheapest:
+            return "rebuilding it would raise the peak"
+        if maker in self._cheap or maker not in self.forward:
+            return "rebuilding it would need as much to be saved, or a long chain"
+        if getattr(maker.target, "namespace", None) == "fxpasses":
+            return "a gradient that forward computed, to save the logits"
+        return f"made by {operation_name(maker)}, which is not repeated"
 
 
 def _saving(node: Node) -> int:

@@ -4,10 +4,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..analysis.layout import CHANNELS_LAST, KEEP_STRIDES, runs_channels_last
-from ..analysis.nodes import tensor_of
+from ..analysis.layout import KEEP_STRIDES, is_copied_for_convolution, runs_channels_last
 from ..analysis.saved import first_reader, forward_nodes, with_views
-from ..analysis.strides import is_dense_in
 from .base import Pass, current_context
 
 aten = torch.ops.aten
@@ -45,7 +43,9 @@ class SaveOriginalWeights(Pass):
             for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
                 for operand in node.args[:2] if node in forward else ():
                     original = _before_casts(operand)
-                    if _would_be_copied(original) and first_reader(operand, among=backward):
+                    if is_copied_for_convolution(original) and first_reader(
+                        operand, among=backward
+                    ):
                         original.meta[KEEP_STRIDES] = True
                         reason = "an operand is saved as it came, not as a channels-last copy"
                         self._remark(node, reason, about=original)
@@ -64,10 +64,3 @@ def _casts_of(weight: Node) -> list[Node]:
 
 def _before_casts(node: Node) -> Node:
     return _before_casts(node.all_input_nodes[0]) if node.target in CASTS else node
-
-
-def _would_be_copied(node: Node) -> bool:
-    tensor = tensor_of(node)
-    if node.op != "placeholder" or tensor is None or tensor.ndim != 4:
-        return False
-    return not is_dense_in(tensor, CHANNELS_LAST)

@@ -1,6 +1,6 @@
 """What the passes did and what backward keeps: the data, then one file a renderer."""
 
-from .data import GraphReport, Remark, SavedTensor, Snapshot
+from .data import GraphReport, Remark, SavedTensor, Snapshot, Timeline
 from .report import Report
 
-__all__ = ["GraphReport", "Remark", "Report", "SavedTensor", "Snapshot"]
+__all__ = ["GraphReport", "Remark", "Report", "SavedTensor", "Snapshot", "Timeline"]

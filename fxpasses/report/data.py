@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+KEPT = "kept"
+
 
 @dataclass(frozen=True)
 class Remark:
@@ -27,6 +29,16 @@ class SavedTensor:
     needed_by: str
     source: str
     module: str
+    # Without the passes: `KEPT`, or what became of it. With them: why it stays.
+    fate: str = ""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """An estimate of the bytes alive at evenly spaced points of each half of a step."""
+
+    forward: tuple[int, ...] = ()
+    backward: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,3 +60,8 @@ class GraphReport:
     saved_before: list[SavedTensor] = field(default_factory=list)
     saved_after: list[SavedTensor] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
+    # Inductor's channels-last copies of weights and inputs, which are saved but in no graph.
+    copies_before: list[SavedTensor] = field(default_factory=list)
+    copies_after: list[SavedTensor] = field(default_factory=list)
+    live_before: Timeline = Timeline()
+    live_after: Timeline = Timeline()

@@ -19,7 +19,7 @@ def dumps(graphs: list[GraphReport]) -> str:
 def loads(content: str | bytes) -> list[GraphReport]:
     try:
         document = json.loads(content)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise FxPassesError(f"not JSON: {error}") from error
     if not isinstance(document, dict) or "format_version" not in document:
         raise FxPassesError("not an fxpasses report: it has no format_version")
@@ -41,5 +41,12 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         return container(_decode(item, v, f"{where}[{i}]") for i, v in enumerate(value))
     if isinstance(value, dict):
         hints = typing.get_type_hints(kind)
-        return kind(**{k: _decode(t, value.get(k), f"{where}.{k}") for k, t in hints.items()})
+        # A field with a default may be newer than the file.
+        required = {field.name for field in dataclasses.fields(kind) if not _has_default(field)}
+        names = [name for name in hints if name in value or name in required]
+        return kind(**{n: _decode(hints[n], value.get(n), f"{where}.{n}") for n in names})
     return value
+
+
+def _has_default(field: "dataclasses.Field[Any]") -> bool:
+    return not (field.default is field.default_factory is dataclasses.MISSING)

@@ -1,13 +1,21 @@
 """The report that users hold."""
 
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import FxPassesError
 from ..files import write_atomically
-from . import json_format, text
+from . import html, json_format, summary, text
 from .data import GraphReport, Remark
+
+RENDERERS: dict[str, Callable[[list[GraphReport]], str]] = {
+    ".txt": functools.partial(text.render, full=True),
+    ".json": json_format.dumps,
+    ".html": html.render,
+}
 
 
 @dataclass(repr=False)
@@ -23,24 +31,34 @@ class Report:
     @property
     def saved_bytes_before(self) -> int:
         """Bytes of activations that would be saved without the passes."""
-        return sum(tensor.nbytes for graph in self.graphs for tensor in graph.saved_before)
+        return summary.totals(self.graphs).saved.before
 
     @property
     def saved_bytes_after(self) -> int:
         """Bytes of activations that are saved with them."""
-        return sum(tensor.nbytes for graph in self.graphs for tensor in graph.saved_after)
+        return summary.totals(self.graphs).saved.after
 
-    def format(self, *, graphs: bool = False) -> str:
-        """The report as text. `graphs` adds each graph before and after each pass."""
-        return text.render(self.graphs, with_graphs=graphs)
+    @property
+    def held_bytes_before(self) -> int:
+        """`saved_bytes_before`, and the copies that Inductor saves in a layout of its own."""
+        return summary.totals(self.graphs).held.before
+
+    @property
+    def held_bytes_after(self) -> int:
+        """The same with the passes."""
+        return summary.totals(self.graphs).held.after
+
+    def format(self, *, graphs: bool = False, full: bool = False) -> str:
+        """The report as text that fits the terminal, or with `full` every row of it.
+
+        `graphs` adds each graph before and after each pass.
+        """
+        return text.render(self.graphs, full=full or graphs, with_graphs=graphs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report in the format that the suffix names."""
-        renderers = {".txt": self.format, ".json": lambda: json_format.dumps(self.graphs)}
-        render = renderers.get(Path(path).suffix.lower())
-        if render is None:
-            raise FxPassesError(f"{path}: a report's name ends in {', '.join(renderers)}")
-        write_atomically(path, lambda file: file.write(f"{render()}\n".encode()))
+        content = renderer_for(path)(self.graphs) + "\n"
+        write_atomically(path, lambda file: file.write(content.encode(errors="backslashreplace")))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
@@ -56,3 +74,13 @@ class Report:
         return self.format()
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return html.render_framed(self.graphs)
+
+
+def renderer_for(path: str | os.PathLike[str]) -> Callable[[list[GraphReport]], str]:
+    renderer = RENDERERS.get(Path(path).suffix.lower())
+    if renderer is None:
+        raise FxPassesError(f"{path}: a report's name ends in {', '.join(RENDERERS)}")
+    return renderer

@@ -1,73 +1,179 @@
 """Reports for a terminal."""
 
-import re
-from collections import defaultdict
-from collections.abc import Sequence
+import shutil
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
-from tabulate import tabulate
+from . import folding
+from .data import GraphReport
+from .folding import TensorGroup, TensorRow
+from .summary import format_bytes, headline
 
-from .data import GraphReport, SavedTensor
+SCREEN = (120, 40)  # Columns and lines, where there is no terminal.
+SMALLEST_SCREEN = (80, 24)
+MOST_GRAPH_LINES = 3
+FEWEST_ROWS = 8
+NARROWEST = 9
+SMALLEST_SHARE = 0.002  # Of all bytes, for a row to be worth a line of a crowded screen.
+HINT = "Folded to fit. Every row is in a report saved as .html or .txt."
 
-
-def format_bytes(count: int) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"
-
-
-def headline(graphs: list[GraphReport]) -> str:
-    before = sum(tensor.nbytes for graph in graphs for tensor in graph.saved_before)
-    after = sum(tensor.nbytes for graph in graphs for tensor in graph.saved_after)
-    remarks = [remark for graph in graphs for remark in graph.remarks]
-    applied = sum(remark.applied for remark in remarks)
-    share = f" ({after / before:.0%})" if before else ""
-    return (
-        f"Saved for backward: {format_bytes(before)} -> {format_bytes(after)}{share}. "
-        f"Rewrites: {applied} made, {len(remarks) - applied} declined. Graphs: {len(graphs)}."
-    )
+Row = Sequence[str]
 
 
-def render(graphs: list[GraphReport], with_graphs: bool) -> str:
-    blocks = [headline(graphs)]
+class Cut(NamedTuple):
+    """How a column gives way. A larger `claim` keeps it wider than the others."""
+
+    claim: int
+    keeps_end: bool
+
+
+MODULE, SOURCE, OPERATOR = Cut(4, True), Cut(3, True), Cut(2, False)
+
+
+def render(graphs: list[GraphReport], *, full: bool = False, with_graphs: bool = False) -> str:
+    lines = _everything(graphs)
+    if not full:
+        width, height = map(max, shutil.get_terminal_size(SCREEN), SMALLEST_SCREEN)
+        if len(lines) >= height or max(map(len, lines)) > width:
+            lines = _one_screen(graphs, width, height - 1)  # The prompt needs a line too.
+    for number, graph in enumerate(graphs if with_graphs else (), 1):
+        for snapshot in graph.snapshots:
+            title = f"{snapshot.pass_name} ({snapshot.stage}, graph {number}):"
+            lines += ["", f"Before {title}", *snapshot.before.split("\n")]
+            lines += ["", f"After {title}", *snapshot.after.split("\n")]
+    return "\n".join(map(_printable, lines))
+
+
+def _everything(graphs: list[GraphReport]) -> list[str]:
+    groups = folding.tensor_groups(graphs, across_shapes=False)
+    tensors = _tensor_lines(groups, [len(group.rows) for group in groups], len(graphs) > 1, None)
+    remarks = [
+        (str(r.times), r.pass_name, _verb(r.applied), r.source, r.module, r.graphs, r.reason)
+        for r in folding.remark_rows(graphs, across_places=False)
+    ]
+    headers = ("count", "pass", "rewrite", "source", "module", "graph", "reason")
+    table = _table([headers, *remarks], right=[0], omit=[] if len(graphs) > 1 else [5])
+    return _paragraphs(headline(graphs) + _graph_lines(graphs), tensors, table if remarks else [])
+
+
+def _one_screen(graphs: list[GraphReport], width: int, height: int) -> list[str]:
+    top = [line for text in headline(graphs) for line in textwrap.wrap(text, width)]
+    top += _at_most(_graph_lines(graphs), MOST_GRAPH_LINES)
+    room = height - len(top) - 3  # Two empty lines and the hint.
+    groups = folding.tensor_groups(graphs, across_shapes=False)
+    remarks = _remark_lines(graphs, width, room // 3)
+    room -= len(remarks)
+    shown = [len(group.rows) for group in groups]
+    if 1 + len(groups) + sum(shown) > room:
+        groups = folding.tensor_groups(graphs, across_shapes=True)
+        shown = _share(groups, room - 2)
+    tensors = _tensor_lines(groups, shown, len(graphs) > 1, width)
+    lines = [*_paragraphs(top, tensors, remarks), HINT]
+    return [line if len(line) <= width else line[: width - 2] + ".." for line in lines]
+
+
+def _paragraphs(*blocks: list[str]) -> list[str]:
+    return [line for block in blocks if block for line in ("", *block)][1:]
+
+
+def _at_most(lines: list[str], count: int) -> list[str]:
+    if len(lines) <= count:
+        return lines
+    return [*lines[: count - 1], f"... and {len(lines) - count + 1} more"]
+
+
+def _verb(applied: bool) -> str:
+    return "made" if applied else "declined"
+
+
+def _graph_lines(graphs: list[GraphReport]) -> list[str]:
+    by_label: dict[str, list[int]] = {}
     for number, graph in enumerate(graphs, 1):
-        blocks.append(f"Graph {number}: {graph.label}")
-        rows = [
-            (r.pass_name, "made" if r.applied else "declined", r.source, r.module, r.reason)
-            for r in graph.remarks
-        ]
-        blocks += _table(rows, ["pass", "rewrite", "source", "module", "reason"])
-        blocks += _saved("saved before", graph.saved_before) + _saved(
-            "saved after", graph.saved_after
+        by_label.setdefault(graph.label, []).append(number)
+    return [f"Graph {folding.numbers(found)}: {label}" for label, found in by_label.items()]
+
+
+def _remark_lines(graphs: list[GraphReport], width: int, room: int) -> list[str]:
+    """Declined rewrites first: the table of tensors already tells of those that were made."""
+    rows = sorted(folding.remark_rows(graphs, across_places=True), key=lambda row: row.applied)
+    cells: list[Row] = [(str(r.times), r.pass_name, _verb(r.applied), r.source) for r in rows]
+    starts = _table(cells, right=[0], width=width * 3 // 5, cuts={3: SOURCE})
+    indent = max(map(len, starts), default=0) + 2
+    lines = [start.ljust(indent) + row.reason for start, row in zip(starts, rows, strict=True)]
+    wrapper = textwrap.TextWrapper(width, subsequent_indent=" " * min(indent, width * 3 // 4))
+    wrapped = [part for line in lines for part in wrapper.wrap(line)]
+    return wrapped if len(wrapped) <= room else _at_most(lines, room)
+
+
+def _share(groups: list[TensorGroup], room: int) -> list[int]:
+    """How many rows of each group fit, largest first. A group's heading takes a line too."""
+    shown = [0] * len(groups)
+    rows = [(row.nbytes, i) for i, group in enumerate(groups) for row in group.rows]
+    smallest = SMALLEST_SHARE * sum(size for size, _ in rows)
+    for place, (size, i) in enumerate(sorted(rows, key=lambda row: -row[0])):
+        cost = 1 if shown[i] else 2
+        if cost <= room and (size >= smallest or place < FEWEST_ROWS):
+            shown[i], room = shown[i] + 1, room - cost
+    return shown
+
+
+def _tensor_lines(
+    groups: list[TensorGroup], shown: list[int], with_graph: bool, width: int | None
+) -> list[str]:
+    if not groups:
+        return []
+    listed = [(group, count) for group, count in zip(groups, shown, strict=True) if count]
+    rows = [_cells(row) for group, count in listed for row in group.rows[:count]]
+    headers = ("     bytes", "count", "tensor", "module", "source", "needed by", "graph")
+    omit = [] if with_graph else [6]
+    cuts = {3: MODULE, 4: SOURCE, 5: OPERATOR}
+    table = iter(_table([headers, *rows], right=[0, 1], omit=omit, width=width, cuts=cuts))
+    lines = [next(table)]
+    for group, count in listed:
+        cut = f" (largest {count} of {len(group.rows)} rows)" if count < len(group.rows) else ""
+        title = f"{'Saved' if group.is_saved else 'No longer saved'}, {format_bytes(group.nbytes)}"
+        lines.append(f"{title}: {group.fate}{cut}" if group.fate else title + cut)
+        lines += [next(table) for _ in range(count)]
+    rest = [group for group, count in zip(groups, shown, strict=True) if not count]
+    if rest:
+        saved, gone = (sum(g.nbytes for g in rest if g.is_saved is flag) for flag in (True, False))
+        lines.append(
+            f"Not listed: {format_bytes(saved)} saved, {format_bytes(gone)} no longer saved"
         )
-        for snapshot in graph.snapshots if with_graphs else ():
-            blocks.append(f"Before {snapshot.pass_name} ({snapshot.stage}):\n{snapshot.before}")
-            blocks.append(f"After {snapshot.pass_name} ({snapshot.stage}):\n{snapshot.after}")
-    return "\n\n".join(blocks)
+    return lines
 
 
-def _saved(title: str, tensors: list[SavedTensor]) -> list[str]:
-    rows = [
-        (f"{t.dtype}{t.shape}", format_bytes(t.nbytes), t.source, t.module, t.needed_by)
-        for t in sorted(tensors, key=lambda tensor: -tensor.nbytes)
-    ]
-    return _table(rows, [title, "each", "source", "module", "needed by"])
+def _cells(row: TensorRow) -> Row:
+    return (format_bytes(row.nbytes), str(row.tensors), *row[2:])
 
 
-def _table(rows: Sequence[tuple[str, ...]], headers: list[str]) -> list[str]:
-    """Rows that differ only in the numbers of their module paths fold into one."""
-    column = headers.index("module")
-    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for row in rows:
-        pattern = re.sub(r"(?<=\.)\d+\b", "*", row[column])
-        groups[(*row[:column], pattern, *row[column + 1 :])].append(row[column])
-    folded = [
-        (
-            len(paths),
-            *row[:column],
-            paths[0] if len(set(paths)) == 1 else row[column],
-            *row[column + 1 :],
-        )
-        for row, paths in groups.items()
-    ]
-    return [tabulate(folded, ["count", *headers], disable_numparse=True)] if rows else []
+def _table(
+    rows: list[Row],
+    *,
+    right: Collection[int],
+    omit: Collection[int] = (),
+    width: int | None = None,
+    cuts: Mapping[int, Cut] | None = None,
+) -> list[str]:
+    """Aligned lines. The columns in `cuts` are shortened until the lines fit `width`."""
+    columns = enumerate(zip(*rows, strict=True))
+    widths = {i: max(map(len, cells)) for i, cells in columns if i not in omit}
+    while width and cuts and sum(widths.values()) + 2 * (len(widths) - 1) > width:
+        slack = {i: widths[i] / cut.claim for i, cut in cuts.items() if widths[i] > NARROWEST}
+        if not slack:
+            break
+        widths[max(slack, key=slack.__getitem__)] -= 1
+
+    def cell(text: str, i: int) -> str:
+        if cuts and len(text) > widths[i]:
+            kept = widths[i] - 2
+            text = ".." + text[-kept:].lstrip(".") if cuts[i].keeps_end else text[:kept] + ".."
+        return text.rjust(widths[i]) if i in right else text.ljust(widths[i])
+
+    return ["  ".join(cell(row[i], i) for i in widths).rstrip() for row in rows]
+
+
+def _printable(line: str) -> str:
+    """A name must not be able to move the cursor or start a line."""
+    return line if line.isprintable() else "".join(c if c.isprintable() else "?" for c in line)

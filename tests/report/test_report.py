@@ -1,10 +1,12 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fxpasses import FxPassesError, Report
-from fxpasses.report import GraphReport, Remark, SavedTensor, Snapshot
+from fxpasses.report import GraphReport, Remark, SavedTensor, Snapshot, Timeline
+from fxpasses.report.summary import totals
 
 STORED = Path(__file__).with_name("version_1.json")
 
@@ -13,15 +15,31 @@ BITS = SavedTensor("sum", "[2, 16]", (2, 16), "int32", 128, "where", "net.py:7",
 REMARK = Remark("PackSavedTensors", True, "packed", "net.py:7", "layers.0", "le")
 SNAPSHOT = Snapshot("PackSavedTensors", "split", "return (le,)", "return (sum,)")
 REPORT = Report([GraphReport("forward in net.py", [REMARK], [RELU], [BITS], [SNAPSHOT])])
+FULL = Report(
+    [
+        replace(
+            REPORT.graphs[0],
+            saved_before=[replace(RELU, fate="rebuilt")],
+            saved_after=[replace(BITS, fate="packed")],
+            copies_before=[replace(RELU, nbytes=1024, fate="saved as it came")],
+            live_before=Timeline((4096, 5120), (9000, 64)),
+            live_after=Timeline((4096, 128), (5000, 64)),
+        )
+    ]
+)
 
 
 def test_a_version_1_file_opens_whole():
     assert Report.load(STORED) == REPORT
 
 
+def test_a_version_1_file_with_every_optional_field_opens_whole():
+    assert Report.load(STORED.with_name("version_1_full.json")) == FULL
+
+
 def test_json_round_trip(tmp_path):
-    REPORT.save(tmp_path / "r.JSON")
-    assert Report.load(tmp_path / "r.JSON") == REPORT
+    FULL.save(tmp_path / "r.JSON")
+    assert Report.load(tmp_path / "r.JSON") == FULL
 
 
 def test_text(tmp_path):
@@ -29,12 +47,11 @@ def test_text(tmp_path):
     assert (tmp_path / "r.txt").read_text().startswith("Saved for backward: 4.0 KiB -> 128 B (3%).")
 
 
-def test_equal_rows_fold():
-    remarks = [Remark("P", True, "why", "net.py:7", f"layers.{i}.act", "n") for i in range(12)]
-    (row,) = [
-        line for line in str(Report([GraphReport("g", remarks)])).splitlines() if "why" in line
-    ]
-    assert row.split() == ["12", "P", "made", "net.py:7", "layers.*.act", "why"]
+def test_graphs_add_up_to_one_step():
+    report = Report(FULL.graphs * 2)
+    assert (report.held_bytes_before, report.held_bytes_after) == (2 * 5120, 2 * 128)
+    # The second graph's backward runs on top of what the first one holds.
+    assert totals(report.graphs).peak == (5120 + 9000, 128 + 5000)
 
 
 def test_a_failed_save_leaves_nothing_behind(tmp_path):

@@ -33,15 +33,17 @@ def is_close(actual, expected):
     return attempt(lambda: torch.testing.assert_close(actual, expected, **options))[1] is None
 
 
-def run_command_line(sweep, description):
+def run_command_line(sweep, description, **counts_help):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--compiler", default="eager", choices=["eager", "inductor"])
+    for name, text in counts_help.items():
+        parser.add_argument(f"--{name}", type=int, help=text)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     counts = collections.Counter()
-    for name, verdict in sweep(options.names, options.compiler):
+    for name, verdict in sweep(**vars(options)):
         counts["FAILED" if verdict.startswith("FAILED") else verdict] += 1
         print(f"{name}: {verdict}", flush=True)
     print()

@@ -1,16 +1,14 @@
 """Save masks, signs and indices in as few bits as hold them."""
 
+from collections.abc import Sequence
+
 from torch.fx import GraphModule, Node
 
 from ...analysis.layout import CHANNELS_LAST, channels_last_nodes
 from ...analysis.listing import dtype_name
 from ...analysis.nodes import data_users, nbytes, outputs, torch_name, value_of
-from ...analysis.nodes import example_sizes as example_sizes
-from ...analysis.packing import Encoding as Encoding
-from ...analysis.packing import encoding_of
-from ...analysis.saved import forward_nodes as forward_nodes
-from ...analysis.saved import view_root
-from ...analysis.strides import inverse_order as inverse_order
+from ...analysis.packing import Encoding, encoding_of
+from ...analysis.saved import WHY_SAVED, view_root
 from ...analysis.strides import memory_order
 from ..base import Pass, current_context
 from ..builder import Builder, reroute
@@ -62,17 +60,7 @@ class PackSavedTensors(Pass):
                 self.remark(root, "its size depends on data, or it is expanded", applied=False)
                 continue
             order = CHANNELS_LAST if node in images else memory_order(value_of(node))
-            readers = [user for user in data_users(node) if user.op != "output"]
-            packed[node] = pack(node, encoding, order)
-            if readers and _is_random_mask(node):
-                # The random numbers then die before the tensor that they mask is written.
-                here = Builder(packed[node].next, origin=node)
-                reroute(
-                    readers,
-                    node,
-                    unpack(here, here.size(node), packed[node], node, encoding, order),
-                )
-                move_before_last_matmul(packed[node], node)
+            packed[node] = _pack_in_forward(node, encoding, order)
             readers = list(placeholder.users)
             # The partitioner gave this node and its twin in forward one `meta`.
             placeholder.meta = placeholder.meta | {"val": value_of(packed[node])}
@@ -86,6 +74,19 @@ class PackSavedTensors(Pass):
             backward.graph.lint()
             backward.recompile()
         return bool(packed)
+
+
+def _pack_in_forward(node: Node, encoding: Encoding, order: Sequence[int]) -> Node:
+    readers = [user for user in data_users(node) if user.op != "output"]
+    packed = pack(node, encoding, order)
+    kind = dtype_name(value_of(node).dtype)
+    packed.meta[WHY_SAVED] = f"{kind} values, packed into {encoding.bits} bit(s) each"
+    if readers and _is_random_mask(node):
+        # The random numbers then die before the tensor that they mask is written.
+        build = Builder(packed.next, origin=node)
+        reroute(readers, node, unpack(build, build.size(node), packed, node, encoding, order))
+        move_before_last_matmul(packed, node)
+    return packed
 
 
 def _may_change_layout(backward: GraphModule) -> bool:

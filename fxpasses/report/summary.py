@@ -1,0 +1,119 @@
+"""Sums over a report's graphs, which every renderer shows."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from .data import GraphReport, SavedTensor, Timeline
+from .folding import layer_pattern
+
+
+class Pair(NamedTuple):
+    before: int
+    after: int
+
+    def __str__(self) -> str:
+        share = f" ({self.after / self.before:.0%})" if self.before else ""
+        return f"{format_bytes(self.before)} -> {format_bytes(self.after)}{share}"
+
+
+class Totals(NamedTuple):
+    saved: Pair
+    held: Pair
+    peak: Pair
+
+
+class Curve(NamedTuple):
+    """Live bytes over a step. Forward runs from 0 to 0.5, and backward on to 1."""
+
+    points: list[tuple[float, int]]
+
+    @property
+    def peak(self) -> tuple[float, int]:
+        return max(self.points, key=lambda point: point[1], default=(0, 0))
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def held_before(graph: GraphReport) -> list[SavedTensor]:
+    return graph.saved_before + graph.copies_before
+
+
+def held_after(graph: GraphReport) -> list[SavedTensor]:
+    return graph.saved_after + graph.copies_after
+
+
+def total_bytes(tensors: Iterable[SavedTensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def totals(graphs: Sequence[GraphReport]) -> Totals:
+    def total(tensors_of: Callable[[GraphReport], list[SavedTensor]]) -> int:
+        return sum(total_bytes(tensors_of(graph)) for graph in graphs)
+
+    return Totals(
+        Pair(total(lambda graph: graph.saved_before), total(lambda graph: graph.saved_after)),
+        Pair(total(held_before), total(held_after)),
+        Pair(*(curve.peak[1] for curve in curves(graphs))),
+    )
+
+
+def headline(graphs: Sequence[GraphReport]) -> list[str]:
+    saved, held, peak = totals(graphs)
+    remarks = [remark for graph in graphs for remark in graph.remarks]
+    applied = sum(remark.applied for remark in remarks)
+    first = (
+        f"Saved for backward: {saved}. "
+        f"Rewrites: {applied} made, {len(remarks) - applied} declined. Graphs: {len(graphs)}."
+    )
+    more = [f"With Inductor's layout copies: {held}."] if held != saved else []
+    more += [f"Estimated peak: {peak}."] if peak.before else []
+    return [first, " ".join(more)] if more else [first]
+
+
+def curves(graphs: Sequence[GraphReport]) -> tuple[Curve, Curve]:
+    """Without and with the passes, as if the graphs ran in order and then backward in reverse."""
+    timed = [g for g in graphs if all(_halves(g.live_before) + _halves(g.live_after))]
+    lengths = [len(graph.live_before.forward) for graph in timed]
+    widths = [length / sum(lengths) / 2 for length in lengths]
+    return (
+        _curve([(g.live_before, total_bytes(held_before(g))) for g in timed], widths),
+        _curve([(g.live_after, total_bytes(held_after(g))) for g in timed], widths),
+    )
+
+
+def _halves(timeline: Timeline) -> tuple[tuple[int, ...], ...]:
+    return timeline.forward, timeline.backward
+
+
+def _curve(graphs: list[tuple[Timeline, int]], widths: list[float]) -> Curve:
+    # Each stretch has its values, its width, and what it leaves alive for those after it.
+    both = list(zip(graphs, widths, strict=True))
+    stretches = [(live.forward, width, 0, held) for (live, held), width in both]
+    stretches += [(live.backward, w, held, live.backward[-1]) for (live, held), w in both[::-1]]
+    points, start, others = [], 0.0, 0
+    for values, width, taken, left in stretches:
+        others -= taken
+        step = width / len(values)
+        points += [(start + (i + 0.5) * step, others + value) for i, value in enumerate(values)]
+        start, others = start + width, others + left
+    return Curve(points)
+
+
+def bytes_by_module(graphs: Sequence[GraphReport]) -> list[tuple[str, Pair]]:
+    """Held bytes, largest first, with the layers of a stack summed."""
+    before: Counter[str] = Counter()
+    after: Counter[str] = Counter()
+    for graph in graphs:
+        for sums, tensors in ((before, held_before(graph)), (after, held_after(graph))):
+            for tensor in tensors:
+                sums[layer_pattern(tensor.module)] += tensor.nbytes
+    return [
+        (module, Pair(before[module], after[module]))
+        for module, _ in (before | after).most_common()
+    ]
