@@ -41,6 +41,7 @@ SYMBOLS = {
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "InductorOptions": "torch:_TorchCompileInductorWrapper",
     "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "OutputCode": "torch._inductor.output_code:OutputCode",
@@ -328,7 +329,10 @@ def copy_graph_module(graph_module: GraphModule) -> GraphModule:
         if hasattr(node, "_dynamo_source"):
             vars(copies[node])["_dynamo_source"] = node._dynamo_source
     graph._codegen = graph_module.graph._codegen
-    result = GraphModule(torch.nn.Module(), torch.fx.Graph(), type(graph_module).__name__)
+    # Generating a large graph's Python is slow, and a lazy module does so only if it is run.
+    is_lazy = isinstance(graph_module, _get("LazyGraphModule"))
+    kind = _get("LazyGraphModule") if is_lazy else GraphModule
+    result = kind(torch.nn.Module(), torch.fx.Graph(), type(graph_module).__name__)
     for name, value in vars(graph_module).items():
         if name not in ("_graph", "_code", "forward") and not name.startswith("_lineno"):
             vars(result)[name] = value.copy() if isinstance(value, dict | set | list) else value
@@ -360,6 +364,18 @@ def has_memory_budget(joint: GraphModule) -> bool:
 
     budget = _get("functorch_config").activation_memory_budget
     return budget != 1 or any(is_set(node.meta) for node in joint.graph.nodes)
+
+
+def on_this_rank_alone() -> contextlib.AbstractContextManager[Any]:
+    """The partitioner can be set to agree with the other ranks, which may want no report."""
+    return _get("functorch_config").patch(_sync_decision_cross_ranks=False)
+
+
+def post_grad_passes() -> list[Callable[[torch.fx.Graph], object]]:
+    """The user's own passes that Inductor's code generator would run."""
+    config = _get("inductor_config")
+    given = (config.post_grad_custom_pre_pass, config.post_grad_custom_post_pass)
+    return [item for item in _get("pytree").tree_leaves(given) if item is not None]
 
 
 def prepare_for_partition(joint: GraphModule) -> None:

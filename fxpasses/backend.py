@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from . import _torch
-from .analysis.saved import is_unsaved_activation
+from .analysis.nodes import tensor_of
+from .analysis.saved import storage_of
 from .aot import Hooks
 from .compiling import compile_graph, inductor_settings
 from .deferred_views import defer_copied_input_views, eager_for_linked_inputs
@@ -84,21 +86,27 @@ class Backend:
         key = _joined_key(self._pipeline.cache_key(), partitioner)
         hooks = Hooks(self._pipeline, self._compiler, partitioner=partitioner)
         build = functools.partial(compile_graph, inputs=inputs, settings=settings, key=key)
-        if self._records:
-            hooks.recorder = Recorder(self._activations(inputs), self._compiler == "inductor")
-            is_cached = key is not None and self._generates_code
-            stored = (
-                StoredReport(graph_module, settings, key, hooks.recorder.activations)
-                if is_cached
-                else None
-            )
-            original = _torch.copy_graph_module(graph_module)
+        if not self._records:
+            return self._build(graph_module, hooks, build)[0]
+        hooks.recorder = Recorder(self._activations(inputs), self._compiler == "inductor")
+        stored = None
+        if key is not None and self._generates_code:
+            stored = StoredReport(graph_module, settings, key, hooks.recorder.activations)
+        original = _torch.copy_graph_module(graph_module)
+        compiled, rewritten = self._build(graph_module, hooks, build)
+        self._graphs.append(finished_record(hooks, original, rewritten, build, stored))
+        return compiled
+
+    def _build(
+        self, graph_module: GraphModule, hooks: Hooks, build: Callable[..., Any]
+    ) -> tuple[Callable[..., Any], GraphModule]:
+        """What is to run in place of the graph, and the graph after the traced stage."""
         graph_module = hooks.traced(graph_module)
         compiled = build(graph_module, hooks=hooks, generate_code=self._generates_code)
-        if self._records:
-            self._graphs.append(finished_record(hooks, original, graph_module, build, stored))
         compiled = eager_for_linked_inputs(graph_module, compiled)
-        return functools.reduce(lambda inner, wrap: wrap(inner), reversed(hooks.wrappers), compiled)
+        for wrap in reversed(hooks.wrappers):
+            compiled = wrap(compiled)
+        return compiled, graph_module
 
     def _activations(self, inputs: Sequence[Any]) -> list[int]:
         """Which inputs an earlier graph computed. The first graph's are the model's own."""
@@ -106,7 +114,18 @@ class Backend:
         self._entry_code = self._entry_code or code
         if code is self._entry_code:
             return []
-        return [index for index, value in enumerate(inputs) if is_unsaved_activation(value)]
+        return [
+            index
+            for index, value in enumerate(inputs)
+            if tensor_of(value) is not None
+            and value.grad_fn is not None
+            # A subclass may have no storage to compare.
+            and not (type(value) is torch.Tensor and self._is_saved_by_its_maker(value))
+        ]
+
+    def _is_saved_by_its_maker(self, tensor: torch.Tensor) -> bool:
+        kept = [t for t in _torch.saved_by(tensor.grad_fn) if type(t) is torch.Tensor]
+        return storage_of(tensor) in map(storage_of, kept)
 
 
 class _DefaultBackend(Backend):

@@ -59,6 +59,8 @@ def compile_graph(
             # Inductor would pickle our decompositions into its cache key, fail, and not cache.
             options.pop("get_decomp_fn", None)
             return _torch.compile_fx_inner(graph, example_inputs, **options)
+        for own_pass in _torch.post_grad_passes() if hooks.compiler == "eager" else ():
+            own_pass(graph.graph)
         return _torch.as_output_code(_tolerating_any_strides(graph))
 
     with _torch.inductor_config.patch(dict(settings)):

@@ -1,6 +1,8 @@
 """Asking what the passes would do, without compiling or changing anything."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -9,6 +11,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from . import _torch
+from .analysis.saved import storage_of
+from .aot import Hooks
 from .backend import Backend
 from .errors import FxPassesError
 from .exported import rewrite
@@ -42,7 +46,11 @@ def explain(
             return Report(graphs)
         model = model.module() if isinstance(model, ExportedProgram) else model
     new_codes: list[CodeType] = []
-    with _torch.scratch_dynamo(new_codes) as isolation, rolled_back(model, args, kwargs) as watch:
+    with (
+        _without_full_collections(),
+        _torch.scratch_dynamo(new_codes) as isolation,
+        rolled_back(model, args, kwargs) as watch,
+    ):
         backend = _Tracer(pipeline.passes, new_codes, watch)
         traced = torch.compile(
             _torch.uncompiled(model), backend=backend, dynamic=dynamic, **isolation
@@ -52,7 +60,7 @@ def explain(
 
 
 class _Tracer(Backend):
-    """Makes the graphs that Inductor would get, and runs them eagerly."""
+    """Makes the graphs that Inductor would get. It runs Dynamo's, which is far quicker."""
 
     def __init__(
         self, passes: Iterable[PassLike], new_codes: list[CodeType], watch: Callable[..., None]
@@ -60,6 +68,7 @@ class _Tracer(Backend):
         super().__init__(passes)
         self._generates_code = False
         self._new_codes, self._watch = new_codes, watch
+        self._saved_outputs: set[Any] = set()
 
     def _compile(
         self, graph_module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
@@ -69,6 +78,35 @@ class _Tracer(Backend):
             self._new_codes.append(code)
         self._watch(inputs)
         return super()._compile(graph_module, inputs, settings)
+
+    def _build(
+        self, graph_module: GraphModule, hooks: Hooks, build: Callable[..., Any]
+    ) -> tuple[Callable[..., Any], GraphModule]:
+        original = _torch.copy_graph_module(graph_module)
+        _, rewritten = super()._build(graph_module, hooks, build)
+        saved = hooks.recorder.saved_outputs if hooks.recorder else []
+
+        def run(*args: Any) -> Any:
+            results = original.forward(*args)
+            kept = (result for i, result in enumerate(results) if i in saved)
+            self._saved_outputs.update(storage_of(t) for t in kept if type(t) is torch.Tensor)
+            return results
+
+        return run, rewritten
+
+    def _is_saved_by_its_maker(self, tensor: torch.Tensor) -> bool:
+        return storage_of(tensor) in self._saved_outputs
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Tracing makes objects so fast that scanning the whole heap would take much of its time."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young and max(young, 100_000), middle, max(old, 1000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def _kind(program: object) -> str:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from .analysis.listing import listing
+from .analysis.source import source_of
 from .errors import FxPassesError
 from .passes import ContiguousBeforeView, Pass, default_passes
 from .passes.base import STAGES, Context, Stage, running_in
@@ -46,9 +47,7 @@ class Pipeline:
         merged = dict(table)
         for item in self.passes:
             for op, rule in (item.decompositions() if isinstance(item, Pass) else {}).items():
-                merged[op] = (
-                    functools.partial(_first_of, rule, merged[op]) if op in merged else rule
-                )
+                merged[op] = functools.partial(_apply_rule, item, op, rule, merged.get(op))
         return merged
 
     def run(
@@ -98,9 +97,15 @@ def _stage(item: object) -> Stage:
     return item.stage if isinstance(item, Pass) else "traced"
 
 
-def _first_of(rule: Any, fallback: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = rule(*args, **kwargs)
-    return fallback(*args, **kwargs) if result is NotImplemented else result
+def _apply_rule(item: Pass, op: Any, rule: Any, fallback: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        result = rule(*args, **kwargs)
+    except Exception as error:
+        # PyTorch raises RuntimeError for what the user's program gets wrong, and steers tracing.
+        if isinstance(error, FxPassesError | RuntimeError):
+            raise
+        raise _failure(item, f" at {op}", error) from error
+    return fallback(*args, **kwargs) if result is NotImplemented and fallback else result
 
 
 def _checked(item: object) -> Callable[..., Any]:
@@ -128,10 +133,7 @@ def _run_pass(item: Any, graph_module: GraphModule, context: Context) -> PassRes
     except FxPassesError:
         raise
     except Exception as error:
-        raise FxPassesError(
-            f"{name_of(item)} failed{_at_node(error)}: {type(error).__name__}: {error}\n"
-            "To run without it, leave it out of passes=; fxpasses.default_passes() lists them."
-        ) from error
+        raise _failure(item, _at_node(error), error) from error
     if isinstance(item, Pass) and type(item).__call__ is Pass.__call__:
         return result
     if result is None or isinstance(result, GraphModule):
@@ -145,11 +147,28 @@ def _run_pass(item: Any, graph_module: GraphModule, context: Context) -> PassRes
     return result
 
 
+def _failure(item: object, place: str, error: Exception) -> FxPassesError:
+    name = name_of(item)
+    advice = "leave it out of passes="
+    if name in map(name_of, default_passes()):
+        others = f'[p for p in fxpasses.default_passes() if type(p).__name__ != "{name}"]'
+        advice = f"backend=fxpasses.Backend(passes={others})"
+    # Dynamo drops the chain of causes.
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    cause = (
+        f"{type(error).__name__}: {error} (raised at {Path(frame.filename).name}:{frame.lineno})"
+    )
+    return FxPassesError(f"{name} failed{place}: {cause}\nTo run without it: {advice}")
+
+
 def _at_node(error: Exception) -> str:
     """The node that the failing pass was working on, from the innermost frame that has one."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     nodes = (frame.f_locals.get("node") for frame in reversed(frames))
-    return next((f" at node {node.name}" for node in nodes if isinstance(node, Node)), "")
+    node = next((node for node in nodes if isinstance(node, Node)), None)
+    if node is None:
+        return ""
+    return f" at node {node.name}" + (f" ({source})" if (source := source_of(node)) else "")
 
 
 @functools.cache

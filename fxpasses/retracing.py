@@ -28,11 +28,12 @@ def finished_record(
     record = stored.load() if stored and not hooks.ran_joint_stage else None
     if record is None:
         assert hooks.recorder is not None
-        if not hooks.ran_joint_stage:
-            build(rewritten, hooks=hooks, generate_code=False)
-        if hooks.recorder.traced_passes:
-            # The joint graph was already not stock's.
-            hooks.recorder.stock = _trace_as_stock(hooks, hooks.recorder, original, build).ours
+        with _torch.on_this_rank_alone():
+            if not hooks.ran_joint_stage:
+                build(rewritten, hooks=hooks, generate_code=False)
+            if hooks.recorder.traced_passes:
+                # The joint graph was already not stock's.
+                hooks.recorder.stock = _trace_as_stock(hooks, hooks.recorder, original, build).ours
         record = hooks.recorder.finish()
         if stored:
             stored.store(record)

@@ -1,4 +1,8 @@
 import inspect
+import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -37,6 +41,23 @@ def check_backend(function, args, compiler="eager", passes=None, reference=None,
     assert_same_step(compiled, reference or function, args)
     assert backend.report.graphs
     return backend.report
+
+
+def held_bytes(function, args, parameters=()):
+    """What autograd holds after forward, less the weights and the inputs."""
+    if isinstance(function, torch.nn.Module):
+        parameters = [*parameters, *function.parameters(), *function.buffers()]
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        function(*args)
+    for tensor in filter(torch.is_tensor, (*args, *parameters)):
+        storages.pop(tensor.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
 
 
 def remarks(report, pass_name, applied=True):
@@ -80,3 +101,17 @@ def frozen(module, *trainable):
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(name in trainable)
     return module
+
+
+def torchrun(script, *argv):
+    """Two ranks on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", str(script), *argv]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    result = subprocess.run(
+        command, env=os.environ | loopback, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout

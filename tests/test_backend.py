@@ -45,6 +45,7 @@ def test_the_report_spans_graph_breaks_and_counts_each_tensor_once():
         return kept_by_both * kept_by_second
 
     report = check_backend(model, leaves((5, 4), (4, 4)), passes=[])
+    assert fxpasses.explain(model, leaves((5, 4), (4, 4)), passes=[]) == report
     assert [graph.label.split()[0] for graph in report.graphs] == ["model", "model"]
     assert report.saved_bytes_after == 2 * 5 * 4 * 4
 

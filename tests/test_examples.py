@@ -1,13 +1,19 @@
+import re
 import runpy
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from .helpers import torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def output_of(name, capsys):
-    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+def output_of(name, capsys, *argv):
+    with mock.patch.object(sys, "argv", [name, *argv]):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     return capsys.readouterr().out
 
 
@@ -32,3 +38,27 @@ def test_inspect_model(capsys):
     output = output_of("inspect_model.py", capsys)
     assert "Saved for backward: 6.0 MiB -> 192.0 KiB" in output
     assert "inspect_model.py:" in output
+
+
+@pytest.fixture
+def cpu_only(device):
+    if device != "cpu":
+        pytest.skip("the example chooses its own device")
+
+
+def shares_saved(output):
+    return [int(share) for share in re.findall(r"Saved for backward: .*? \((\d+)%\)", output)]
+
+
+def test_trainer_lora(cpu_only, capsys):
+    output = output_of("trainer_lora.py", capsys, "--compiler", "eager")
+    eager, ours = ([*map(float, line.split()[1:])] for line in output.splitlines()[-2:])
+    assert ours == pytest.approx(eager, abs=1e-4)
+    assert ours[-1] < ours[0]
+    assert shares_saved(output)[0] < 30
+
+
+def test_distributed(cpu_only):
+    shares = shares_saved(torchrun(EXAMPLES / "distributed.py", "--compiler", "eager"))
+    assert len(shares) == 3
+    assert max(shares) < 80

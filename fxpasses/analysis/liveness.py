@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from .nodes import nbytes, reads_only_metadata, tensor_of
+from .nodes import nbytes, reads_only_metadata, tensor_of, value_of
 from .packing import packed_bytes
 from .saved import is_view
 
@@ -43,14 +43,43 @@ def backward_peak(
     return Peak(totals[when], alive, saved, order)
 
 
-def live_bytes(graph: Graph, held: Mapping[Node, int], repeated: Collection[Node]) -> list[int]:
+def live_bytes(
+    graph: Graph,
+    held: Mapping[Node, int],
+    *,
+    copied: Collection[Node] = (),
+    repeated: Collection[Node] = (),
+) -> list[int]:
     """The bytes alive at each node of one half of a step, and at its end.
 
-    `held` has the sizes of the inputs that count. `repeated` is what forward computed too.
+    `held` has the sizes of the inputs that count; those in `copied` count from their first use.
+    `repeated` is what forward computed too.
     """
     order = [node for node in graph.nodes if node.op == "call_function"]
     results = graph.output_node().all_input_nodes
-    return _totals(_spans(order, held, repeated, results), len(order))[:-1]
+    spans = _spans(order, held, {*repeated, *_broadcasts(order)}, results)
+    for i, node in reversed(list(enumerate(order))):
+        for operand in node.all_input_nodes:
+            if operand in copied and operand in spans:
+                spans[operand] = spans[operand]._replace(first=i)
+    # A loop writes its result over an operand of that size that it is the last to read.
+    ending = {(span.last, span.nbytes): n for n, span in spans.items() if span.first < span.last}
+    for i, node in enumerate(order):
+        dying = ending.get((i, spans[node].nbytes)) if node in spans else None
+        if dying is not None and _is_pointwise(node):
+            spans[dying] = spans[dying]._replace(last=i - 1)
+    return _totals(spans, len(order))[:-1]
+
+
+def _broadcasts(order: list[Node]) -> set[Node]:
+    """What is computed from smaller tensors alone, as a one-hot is. Inductor never stores it."""
+    found: set[Node] = set()
+    for node in filter(_is_pointwise, order):
+        operands = (n for n in node.all_input_nodes if tensor_of(n) is not None and n not in found)
+        tensor = tensor_of(node)
+        if tensor is not None and all(8 * nbytes(value_of(n)) < nbytes(tensor) for n in operands):
+            found.add(node)
+    return found
 
 
 def _spans(

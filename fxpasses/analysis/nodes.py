@@ -40,6 +40,12 @@ def is_operator(node: Node) -> bool:
     return isinstance(node.target, _torch.OpOverload)
 
 
+def is_collective(node: Node) -> bool:
+    """Whether `node` talks to other ranks, which must all do so in the same order."""
+    namespace = getattr(node.target, "namespace", "")
+    return "c10d" in namespace or namespace in ("_dtensor", "symm_mem")
+
+
 def torch_name(node: Node) -> str | None:
     """The name of the PyTorch operation that `node` calls: as an operator, function or method."""
     if node.op == "call_method":

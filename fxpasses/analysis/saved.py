@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch
-from .nodes import data_users, is_operator, outputs, reads_only_metadata, tensor_of
+from .nodes import data_users, is_collective, is_operator, outputs, reads_only_metadata, tensor_of
 
 # In the `meta` of a node that a pass chose to save: the reason, for the report.
 WHY_SAVED = "fxpasses_why_saved"
@@ -43,7 +43,10 @@ def forward_nodes(graph: Graph, num_outputs: int | None) -> set[Node]:
     pending += [
         n
         for n in graph.nodes
-        if n.op == "call_function" and not (n.users or n in backward or reads_only_metadata(n))
+        if n.op == "call_function"
+        and n not in backward
+        # The partitioner runs a collective in forward unless it has to wait for a gradient.
+        and (is_collective(n) or not (n.users or reads_only_metadata(n)))
     ]
     found: set[Node] = set()
     while pending:
@@ -145,13 +148,3 @@ def saved_in_joint(graph: Graph) -> list[Node]:
 def _distinct_roots(nodes: Iterable[object]) -> list[Node]:
     tensors = (node for node in nodes if isinstance(node, Node) and tensor_of(node) is not None)
     return list(dict.fromkeys(view_root(node) for node in tensors))
-
-
-def is_unsaved_activation(value: object) -> bool:
-    """Whether a real input was computed under autograd, and its maker does not already keep it."""
-    if not isinstance(value, torch.Tensor) or value.grad_fn is None or tensor_of(value) is None:
-        return False
-    if type(value) is not torch.Tensor:  # A subclass may have no storage to compare.
-        return True
-    kept = [tensor for tensor in _torch.saved_by(value.grad_fn) if type(tensor) is torch.Tensor]
-    return all(storage_of(tensor) != storage_of(value) for tensor in kept)

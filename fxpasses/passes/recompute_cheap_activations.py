@@ -11,7 +11,14 @@ from .. import _torch
 from ..analysis.cut import Costs, Cut, cheapest_cut
 from ..analysis.listing import operation_name
 from ..analysis.liveness import Peak, backward_peak
-from ..analysis.nodes import data_users, nbytes, outputs, reads_only_metadata, tensor_of, value_of
+from ..analysis.nodes import (
+    data_users,
+    nbytes,
+    outputs,
+    reads_only_metadata,
+    tensor_of,
+    value_of,
+)
 from ..analysis.packing import encoding_of, packed_bytes
 from ..analysis.recomputable import cheap_nodes
 from ..analysis.saved import (
@@ -22,6 +29,7 @@ from ..analysis.saved import (
     is_view,
     mutated_inputs,
     view_root,
+    with_views,
 )
 from .base import Context, Pass, current_context
 
@@ -81,6 +89,10 @@ class RecomputeCheapActivations(Pass):
         for node in graph_module.graph.nodes:
             if node in rebuilt and _is_read_outside(node, prices.forward):
                 self.remark(node, REBUILT)
+        for node in prices.forward:
+            # A wait counts as a side effect, so each half that has its operands would run it.
+            if is_collective(node) and node.meta.get("recompute") not in RECOMPUTE:
+                node.meta["partitioner_tag"] = "must_be_in_forward"
         for node in cut.computed:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         for node in cut.saved:
@@ -130,14 +142,17 @@ class _Prices:
         self._weights = set(context.weights(graph_module)) - self.mutated
         self._cheap = cheap_nodes(graph)
         # A costly operator that only backward needs runs there, whether or not it has to.
-        backward = gradient_nodes(graph) | {
-            node: None
-            for node in graph.nodes
-            if node.op == "call_function"
-            and node not in self.forward
-            and node not in self._cheap
-            and tensor_of(node) is not None
-        }
+        # So does all that follows from it, or saving that would pull it into forward.
+        gradients = gradient_nodes(graph)
+        backward: dict[Node, None] = {}
+        for node in graph.nodes:
+            if node.op == "call_function" and node not in self.forward:
+                is_costly = node not in self._cheap and tensor_of(node) is not None
+                follows = any(operand in backward for operand in node.all_input_nodes)
+                if is_costly or follows:
+                    backward[node] = None
+            if node in gradients:
+                backward[node] = None
         self.backward = backward
         operands = [
             n for node in backward if not reads_only_metadata(node) for n in node.all_input_nodes
@@ -176,7 +191,7 @@ class _Prices:
         if not is_cheapest:
             return "rebuilding it would raise the peak"
         if maker in self._cheap or maker not in self.forward:
-            return "rebuilding it would need as much to be saved, or a long chain"
+            return "cheaper to save than to rebuild"
         if getattr(maker.target, "namespace", None) == "fxpasses":
             return "a gradient that forward computed, to save the logits"
         return f"made by {operation_name(maker)}, which is not repeated"
@@ -196,10 +211,7 @@ def _repeating(node: Node) -> int:
 
 
 def _is_read_outside(node: Node, forward: set[Node]) -> bool:
-    users = data_users(node)
+    users = (user for view in with_views(node) for user in data_users(view) if not is_view(user))
     return tensor_of(node) is not None and any(
-        _is_read_outside(user, forward)
-        if is_view(user)
-        else user not in forward and user.op != "output"
-        for user in users
+        user not in forward and user.op != "output" for user in users
     )

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule, Node
 
 from .. import _torch
-from ..analysis.nodes import tensor_of
-from ..analysis.saved import REBUILT, gradient_nodes
+from ..analysis.nodes import outputs, tensor_of
+from ..analysis.saved import REBUILT, gradient_nodes, saved_by_forward, view_root
 from ..report import GraphReport, SavedTensor
 from ..report.data import KEPT
 from .usage import Usage, row_of, usage_of
@@ -30,6 +30,7 @@ class Recorder:
     traced_passes: list[str] = field(default_factory=list)  # Those that changed Dynamo's graph.
     stock: Usage = field(default_factory=Usage)
     ours: Usage = field(default_factory=Usage)
+    saved_outputs: list[int | None] = field(default_factory=list)  # Among Dynamo's outputs.
     _joint: dict[str, Identity] = field(default_factory=dict)
     _untouched: GraphModule | None = None
     _rebuilt: set[Identity] = field(default_factory=set)
@@ -47,9 +48,17 @@ class Recorder:
         split: Callable[[GraphModule], tuple[GraphModule, GraphModule]],
     ) -> None:
         if self._untouched is not None:
-            self.stock = self._usage(*split(self._untouched), num_outputs)
+            with _torch.on_this_rank_alone():
+                self.stock = self._usage(*split(self._untouched), num_outputs)
             self._untouched = None
         self.ours = self._usage(forward, backward, num_outputs)
+        saved = set(saved_by_forward(forward, num_outputs))
+        results = zip(
+            _torch.user_output_indices(forward.graph), outputs(forward.graph), strict=False
+        )
+        self.saved_outputs = [
+            i for i, n in results if isinstance(n, Node) and view_root(n) in saved
+        ]
         gradients = gradient_nodes(backward.graph)
         repeated = (n for n in backward.graph.nodes if n.op != "placeholder" and n not in gradients)
         self._rebuilt = {self._joint[node.name] for node in repeated if node.name in self._joint}

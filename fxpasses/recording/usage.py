@@ -44,12 +44,10 @@ def usage_of(
     """`activations` are the inputs that an earlier graph computed."""
     inputs = backward.graph.find_nodes(op="placeholder")
     by_name = {node.name: node for node in inputs}
-    by_value = {id(value_of(node)): node for node in inputs}
     gradients = gradient_nodes(backward.graph)
     copied = copied_inputs(forward) if is_for_inductor else set()
     results = outputs(forward.graph)
     returned = {view_root(node) for node in results[:num_outputs] if isinstance(node, Node)}
-    handed_over = set(results[num_outputs:])
     saved, copies = [], []
     held_by_forward: dict[Node, int] = {}
     held = {n: nbytes(value_of(n)) for n in inputs if is_tangent(n) and tensor_of(n) is not None}
@@ -57,12 +55,7 @@ def usage_of(
         is_activation = node.op == "call_function" or _input_index(node) in activations
         if not (is_activation or node in copied):
             continue
-        twins = (
-            by_name.get(view.name) or by_value.get(id(value_of(view)))
-            for view in with_views(node)
-            if view in handed_over
-        )
-        received = [twin for twin in twins if twin is not None]
+        received = [by_name[view.name] for view in with_views(node) if view.name in by_name]
         reader = gradient_reader(received, gradients)
         if is_activation:
             saved.append(row_of(node, reader, _why_saved(node, returned)))
@@ -73,8 +66,8 @@ def usage_of(
             held_by_forward[node] = nbytes(value_of(node))
     repeated = {node for node in backward.graph.nodes if node not in gradients}
     live = Timeline(
-        _thinned(live_bytes(forward.graph, held_by_forward, ())),
-        _thinned(live_bytes(backward.graph, held, repeated)),
+        _thinned(live_bytes(forward.graph, held_by_forward, copied=copied)),
+        _thinned(live_bytes(backward.graph, held, repeated=repeated)),
     )
     return Usage(saved, copies, live)
 

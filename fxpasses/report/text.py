@@ -1,6 +1,7 @@
 """Reports for a terminal."""
 
 import shutil
+import sys
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ MOST_GRAPH_LINES = 3
 FEWEST_ROWS = 8
 NARROWEST = 9
 SMALLEST_SHARE = 0.002  # Of all bytes, for a row to be worth a line of a crowded screen.
+ENOUGH_SHARE = 0.9  # If the rows that fit have fewer of the bytes, unequal sizes fold too.
 HINT = "Folded to fit. Every row is in a report saved as .html or .txt."
 
 Row = Sequence[str]
@@ -28,14 +30,16 @@ class Cut(NamedTuple):
     keeps_end: bool
 
 
-MODULE, SOURCE, OPERATOR = Cut(4, True), Cut(3, True), Cut(2, False)
+MODULE, SOURCE, OPERATOR = Cut(4, True), Cut(5, True), Cut(2, False)
 
 
 def render(graphs: list[GraphReport], *, full: bool = False, with_graphs: bool = False) -> str:
     lines = _everything(graphs)
     if not full:
-        width, height = map(max, shutil.get_terminal_size(SCREEN), SMALLEST_SCREEN)
-        if len(lines) >= height or max(map(len, lines)) > width:
+        on_terminal = sys.stdout is not None and sys.stdout.isatty()
+        screen = shutil.get_terminal_size(SCREEN) if on_terminal else SCREEN
+        width, height = map(max, screen, SMALLEST_SCREEN)
+        if len(lines) >= height or (on_terminal and max(map(len, lines)) > width):
             lines = _one_screen(graphs, width, height - 1)  # The prompt needs a line too.
     for number, graph in enumerate(graphs if with_graphs else (), 1):
         for snapshot in graph.snapshots:
@@ -58,7 +62,11 @@ def _everything(graphs: list[GraphReport]) -> list[str]:
 
 
 def _one_screen(graphs: list[GraphReport], width: int, height: int) -> list[str]:
-    top = [line for text in headline(graphs) for line in textwrap.wrap(text, width)]
+    top = [
+        line
+        for text in headline(graphs)
+        for line in (text.replace(". ", ".\n", 1).splitlines() if len(text) > width else [text])
+    ]
     top += _at_most(_graph_lines(graphs), MOST_GRAPH_LINES)
     room = height - len(top) - 3  # Two empty lines and the hint.
     groups = folding.tensor_groups(graphs, across_shapes=False)
@@ -66,6 +74,9 @@ def _one_screen(graphs: list[GraphReport], width: int, height: int) -> list[str]
     room -= len(remarks)
     shown = [len(group.rows) for group in groups]
     if 1 + len(groups) + sum(shown) > room:
+        shown = _share(groups, room - 2)
+    listed = sum(r.nbytes for g, n in zip(groups, shown, strict=True) for r in g.rows[:n])
+    if listed < ENOUGH_SHARE * sum(group.nbytes for group in groups):
         groups = folding.tensor_groups(graphs, across_shapes=True)
         shown = _share(groups, room - 2)
     tensors = _tensor_lines(groups, shown, len(graphs) > 1, width)

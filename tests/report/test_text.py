@@ -10,13 +10,13 @@ from .test_report import FULL, REPORT
 LONG = "model.encoder.stages.{}.layers.{}.feed_forward.intermediate_activation"
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def screen(monkeypatch):
     def resize(columns, lines):
+        monkeypatch.setattr("sys.stdout.isatty", lambda: True)
         monkeypatch.setenv("COLUMNS", str(columns))
         monkeypatch.setenv("LINES", str(lines))
 
-    resize(120, 40)
     return resize
 
 

@@ -76,6 +76,8 @@ def module_cases(info):
 
             def build(frozen, module=module, arguments=arguments):
                 module = copy.deepcopy(module).requires_grad_(not frozen)
+                for buffer in module.buffers():  # The samples ask gradients of these too.
+                    buffer.requires_grad_(False)
                 call, inputs = on_copies(module, arguments, frozen)
                 return call, [*inputs, *module.parameters(), *module.buffers()]
 

@@ -1,11 +1,15 @@
 """A fixed slice of each sweep: the operators that once failed, and a few of every kind."""
 
+import random
+
 import pytest
 
-from . import views
+from . import samples, views
 
 OPERATORS = ["stft", "zeros_like", "index_select", "matrix_exp", "nn.functional.batch_norm"]
 OPERATORS += ["view_as_complex", "roll", "nn.functional.max_pool2d", "linalg.qr", "tril"]
+REWRITTEN = ["nn.Conv3d", "nn.ConvTranspose1d", "nn.MaxPool2d", "nn.AvgPool3d", "nn.GroupNorm"]
+REWRITTEN += ["abs", "topk", "clamp", "nn.functional.max_pool3d", "nn.functional.dropout"]
 
 
 def test_a_view_after_each_operator(device):
@@ -14,3 +18,14 @@ def test_a_view_after_each_operator(device):
     verdicts = dict(views.sweep(OPERATORS, "eager"))
     assert {name: v for name, v in verdicts.items() if v.startswith(("FAILED", "refused"))} == {}
     assert sum(verdict.startswith("right") for verdict in verdicts.values()) >= 20
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_pytorchs_own_samples(seed, device):
+    if device != "cpu":
+        pytest.skip("the sweep samples on the CPU")
+    names = [name.split()[1] for name, _ in samples.subjects([])]
+    chosen = random.Random(seed).sample(names, 16) + REWRITTEN[seed::2]
+    verdicts = dict(samples.sweep(chosen, "eager", samples=2))
+    assert {name: v for name, v in verdicts.items() if v.startswith("FAILED")} == {}
+    assert list(verdicts.values()).count("right, rewritten") >= 8

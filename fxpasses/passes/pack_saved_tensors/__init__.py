@@ -65,6 +65,8 @@ class PackSavedTensors(Pass):
             # The partitioner gave this node and its twin in forward one `meta`.
             placeholder.meta = placeholder.meta | {"val": value_of(packed[node])}
             placeholder.meta.pop("tensor_meta", None)
+            # AOTAutograd pairs the two halves by name when it inlines saved-tensor hooks.
+            packed[node].name = placeholder.name = placeholder.target = f"{node.name}_packed"
             reroute(readers, placeholder, unpack(build, size, placeholder, node, encoding, order))
             kind = dtype_name(value_of(node).dtype)
             self.remark(root, f"saved in {encoding.bits} bit(s) an element instead of as {kind}")

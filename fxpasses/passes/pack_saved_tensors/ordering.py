@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from ...analysis.nodes import torch_name
+from ...analysis.nodes import is_collective, torch_name
 from ...analysis.saved import forward_nodes
 
 
@@ -41,6 +41,7 @@ def move_before_last_matmul(packed: Node, mask: Node) -> None:
     is_random = any(
         torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in passed
     )
-    if matmul.op != "placeholder" and matmul not in needed and not is_random:
+    may_move = not (is_random or any(map(is_collective, needed)))
+    if matmul.op != "placeholder" and matmul not in needed and may_move:
         for node in filter(needed.__contains__, later):
             matmul.prepend(node)

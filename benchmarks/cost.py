@@ -1,0 +1,98 @@
+"""What compiling costs beside stock Inductor, how pass time grows, and whether memory does."""
+
+import argparse
+import gc
+import os
+import resource
+import statistics
+import tempfile
+import time
+
+import torch
+import transformers as hf
+from tabulate import tabulate
+
+import fxpasses
+
+from .measure import in_new_process
+from .workloads import WORKLOADS, language_model
+
+
+def first_step(name: str, backend: str, cache: str) -> float:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    function, args, _ = WORKLOADS[name]()
+    start = time.perf_counter()
+    out = torch.compile(function, backend=backend)(*args)
+    (out[0] if isinstance(out, tuple) else out).backward()
+    return time.perf_counter() - start
+
+
+def start_times(name: str, warm_rounds: int) -> list[object]:
+    """Each first step is in a new process. Each backend has its own cache, empty at first."""
+    with tempfile.TemporaryDirectory() as stock, tempfile.TemporaryDirectory() as ours:
+        sides = [("inductor", stock), ("fxpasses", ours)]
+        cold, *warm = (
+            [in_new_process(first_step, name, *side) for side in sides]
+            for _ in range(1 + warm_rounds)
+        )
+    warm_ratio = statistics.median(ours / stock for stock, ours in warm)
+    return [name, cold[0], cold[1] / cold[0], statistics.median(s for s, _ in warm), warm_ratio]
+
+
+def small_gpt2(layers: int):
+    config = hf.GPT2Config(n_layer=layers, n_embd=64, n_head=2, vocab_size=4096, use_cache=False)
+    return language_model(hf.GPT2LMHeadModel(config), batch=8, length=64)
+
+
+def pass_seconds(layers: int) -> float:
+    seconds, call = [], fxpasses.Pass.__call__
+
+    def timed(*args: object) -> object:
+        gc.disable()  # A collection's time depends on the whole heap, not on the pass.
+        start = time.perf_counter()
+        result = call(*args)
+        seconds.append(time.perf_counter() - start)
+        gc.enable()
+        return result
+
+    fxpasses.Pass.__call__ = timed
+    for depth in (1, layers):  # The first compile imports and warms up.
+        seconds.clear()
+        function, args, _ = small_gpt2(depth)
+        torch.compiler.reset()
+        fxpasses.explain(function, args)
+    return sum(seconds)
+
+
+def growth(steps: int) -> float:
+    """MiB that the process's peak gains after the first tenth of the steps."""
+    function, args, leaves = small_gpt2(1)
+    function, optimizer = torch.compile(function, backend="fxpasses"), torch.optim.SGD(leaves, 0.1)
+    peaks = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        function(*args)[0].backward()
+        optimizer.step()
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    return peaks[-1] - peaks[steps // 10]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["start", "depth", "growth"])
+    parser.add_argument("models", nargs="*", help=f"for start: any of {', '.join(WORKLOADS)}")
+    parser.add_argument("--warm-rounds", type=int, default=3)
+    options = parser.parse_args()
+    if options.what == "start":
+        rows = [start_times(name, options.warm_rounds) for name in options.models or WORKLOADS]
+        headers = ["Model", "Stock cold, s", "Cold ratio", "Stock warm, s", "Warm ratio"]
+        print(tabulate(rows, headers, tablefmt="github", floatfmt=".2f"))
+    elif options.what == "depth":
+        few, many = (in_new_process(pass_seconds, layers) for layers in (4, 40))
+        print(f"Passes: {few:.2f} s for 4 layers, {many:.2f} s for 40: {many / few:.1f} times")
+    else:
+        print(f"From step 100 to step 1,000 the peak grew by {growth(1000):.1f} MiB")
+
+
+if __name__ == "__main__":
+    main()
