@@ -13,6 +13,7 @@ from ..analysis.listing import operation_name
 from ..analysis.liveness import Peak, backward_peak
 from ..analysis.nodes import (
     data_users,
+    is_collective,
     nbytes,
     outputs,
     reads_only_metadata,
