@@ -41,6 +41,7 @@ def start_times(name: str, warm_rounds: int) -> list[object]:
 
 def small_gpt2(layers: int):
     config = hf.GPT2Config(n_layer=layers, n_embd=64, n_head=2, vocab_size=4096, use_cache=False)
+    config.bos_token_id = config.eos_token_id = None
     return language_model(hf.GPT2LMHeadModel(config), batch=8, length=64)
 
 

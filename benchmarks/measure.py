@@ -21,19 +21,27 @@ class Memory(NamedTuple):
 
 def memory(forward: Callable[[], torch.Tensor], device: str = "cpu") -> Memory:
     """What one step allocates. Weights and inputs exist beforehand and are left out."""
+    return _memory(forward, lambda loss: loss.backward(), device)
+
+
+def peak_of(step: Callable[[], object], device: str = "cpu") -> int:
+    return _memory(step, lambda _: None, device).peak
+
+
+def _memory(forward: Callable[[], Any], backward: Callable[[Any], None], device: str) -> Memory:
     gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         start = torch.cuda.memory_allocated()
         loss = forward()
         held = torch.cuda.memory_allocated() - start
-        loss.backward()
+        backward(loss)
         return Memory(held, torch.cuda.max_memory_allocated() - start)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         loss = forward()
         with record_function("backward_starts"):
             pass
-        loss.backward()
+        backward(loss)
     alive = held = peak = 0
     for event in sorted(trace.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
         if event.name() == "[memory]":

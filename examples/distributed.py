@@ -18,7 +18,7 @@ import fxpasses
 
 
 class Block(nn.Module):
-    def __init__(self, width: int = 256) -> None:
+    def __init__(self, width: int = 128) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
@@ -58,13 +58,14 @@ def main() -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     mesh = init_device_mesh("cpu", (ranks,))
     torch.manual_seed(0)
-    single, batch = nn.Sequential(Block(), Block()), torch.randn(64 * ranks, 256)
+    single, batch = nn.Sequential(*(Block() for _ in range(4))), torch.randn(64 * ranks, 128)
     single(batch).square().mean().backward()
 
     for parallelize in (ddp, fsdp2, tensor_parallel):
         model, backend = copy.deepcopy(single), fxpasses.Backend(compiler=compiler)
         share = batch if parallelize is tensor_parallel else batch.chunk(ranks)[rank]
-        parallelize(model, mesh, backend)(share).square().mean().backward()
+        parallel = parallelize(model, mesh, backend)
+        parallel(share).square().mean().backward()
         for ours, expected in zip(model.parameters(), single.parameters(), strict=True):
             torch.testing.assert_close(whole(ours.grad), expected.grad)
         reports = [None] * ranks

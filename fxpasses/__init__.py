@@ -8,6 +8,7 @@ from .exported import apply
 from .guard import safe_views
 from .no_need_buffer import mark_no_need_buffer
 from .passes import ContiguousBeforeView, Pass, PruneSavedInputs, UnsafeView, default_passes
+from .per_sample import clipped_grad_sum, per_sample_grads
 from .report import Report
 
 __version__ = "0.1.0"
@@ -22,10 +23,12 @@ __all__ = [
     "UnsafeRewriteError",
     "UnsafeView",
     "apply",
+    "clipped_grad_sum",
     "decompositions",
     "default_passes",
     "explain",
     "mark_no_need_buffer",
     "partition",
+    "per_sample_grads",
     "safe_views",
 ]

@@ -11,7 +11,7 @@ import inspect
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -36,6 +36,7 @@ SYMBOLS = {
     "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "GuardOnData": "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode",
     "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
     "GraphLowering": "torch._inductor.graph:GraphLowering",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
@@ -59,7 +60,9 @@ SYMBOLS = {
     "cse": "torch._functorch.compile_utils:fx_graph_cse",
     "dynamo_config": "torch._dynamo:config",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "fake_tensors": "torch._subclasses.fake_tensor:",
     "functorch_config": "torch._functorch.config:",
+    "get_decompositions": "torch._decomp:get_decompositions",
     "get_proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "get_proxy_slot": "torch.fx.experimental.proxy_tensor:get_proxy_slot",
     "inductor_config": "torch._inductor.config:",
@@ -68,10 +71,12 @@ SYMBOLS = {
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass_type",
     "list_mode_options": "torch._inductor:list_mode_options",
     "load_pt2": "torch.export.pt2_archive._package:load_pt2",
+    "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "partitioner_op_list": "torch._functorch.partitioners:get_default_op_list",
     "pgo": "torch._dynamo.pgo:",
     "pytree": "torch.utils._pytree:",
+    "reparametrized": "torch.nn.utils.stateless:_reparametrize_module",
     "replaying_views": "torch.autograd:_force_original_view_tracking",
     "reset_code": "torch._C._dynamo.eval_frame:reset_code",
     "set_versions": "torch._C._autograd:_unsafe_set_version_counter",
@@ -120,6 +125,12 @@ def is_composite(op: Any) -> bool:
     )
 
 
+def has_batching_rule(op: Any) -> bool:
+    """Without one, `vmap` calls the kernel on each sample's slice."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return is_composite(op) or has_kernel(op.name(), "FuncTorchBatched")
+
+
 def default_overload(custom_op: Any) -> Any:
     return custom_op._opoverload
 
@@ -144,6 +155,19 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def forward_hook_ids(module: torch.nn.Module) -> tuple[int, ...]:
+    return (*module._forward_pre_hooks, *module._forward_hooks)
+
+
+def remove_hooks(module: torch.nn.Module, packages: tuple[str, ...]) -> None:
+    """Take off the hooks that these packages registered."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks):
+        for key, hook in list(hooks.items()):
+            function = getattr(hook, "func", hook)
+            if str(getattr(function, "__module__", "")).startswith(packages):
+                del hooks[key]
 
 
 def example_size(size: Any) -> int:
@@ -201,6 +225,41 @@ def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
 
 
 # Tracing
+
+
+def fake_trace(
+    function: Callable[..., Any], tensors: Sequence[torch.Tensor], decomposed: Sequence[Any] = ()
+) -> GraphModule:
+    """Tensors that `function` finds elsewhere become attributes of the result."""
+    table = _get("get_decompositions")(decomposed)
+    tracer = _get("make_fx")(function, table, tracing_mode="fake", _allow_non_fake_inputs=True)
+    with _get("dynamo_config").patch(error_on_nested_fx_trace=False):
+        return tracer(*tensors)
+
+
+def cannot_trace(error: RuntimeError) -> bool:
+    """Whether `error` says that a correct program needs real values, or cannot be batched."""
+    fakes = _get("fake_tensors")
+    kinds = (
+        *(fakes.DataDependentOutputException, fakes.DynamicOutputShapeException),
+        *(fakes.UnsupportedOperatorException, fakes.UnsupportedFakeTensorException),
+        *(_get("GuardOnData"), NotImplementedError),
+    )
+    signs = r"vmap|[Bb]atching rule|[Ff]unctionaliz|fake impl|FakeTensor|tensor subclasses"
+    return isinstance(error, kinds) or re.search(signs, str(error)) is not None
+
+
+@contextlib.contextmanager
+def without_fused_recurrence() -> Iterator[None]:
+    """Have RNNs run as their matmuls. The public `flags` would reset other settings too."""
+    were_enabled = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(were_enabled[0])
+        torch._C._set_cudnn_enabled(were_enabled[1])
 
 
 def traced_node(tensor: torch.Tensor) -> Node | None:

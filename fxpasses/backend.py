@@ -39,8 +39,7 @@ class Backend:
     def __init__(
         self, passes: Iterable[PassLike] | None = None, compiler: str = "inductor"
     ) -> None:
-        if compiler not in COMPILERS:
-            raise FxPassesError(f"unknown compiler {compiler!r}; use {' or '.join(COMPILERS)}")
+        check_compiler(compiler)
         self._pipeline = Pipeline(passes)
         self._compiler: Any = compiler
         self._generates_code = compiler == "inductor"
@@ -139,6 +138,11 @@ class _DefaultBackend(Backend):
         if self._records:
             log.info("%s", Report([self._graphs.pop()]))
         return compiled
+
+
+def check_compiler(compiler: object) -> None:
+    if compiler not in COMPILERS:
+        raise FxPassesError(f"unknown compiler {compiler!r}; use {' or '.join(COMPILERS)}")
 
 
 def mends_views(backend: object) -> bool:

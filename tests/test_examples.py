@@ -62,3 +62,9 @@ def test_distributed(cpu_only):
     shares = shares_saved(torchrun(EXAMPLES / "distributed.py", "--compiler", "eager"))
     assert len(shares) == 3
     assert max(shares) < 80
+
+
+def test_dp_sgd(cpu_only, capsys):
+    output = output_of("dp_sgd.py", capsys, "--compiler", "eager")
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+    assert losses[-1] < losses[0] / 2

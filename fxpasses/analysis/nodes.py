@@ -84,6 +84,12 @@ def arguments(node: Node) -> dict[str, Any]:
     return bind(node.target, node.args, node.kwargs)
 
 
+def per_dimension(convolution: Mapping[str, Any], name: str) -> list[Any]:
+    """A setting among a convolution's arguments, which may be given once for all dimensions."""
+    values = list(convolution[name])
+    return values * (value_of(convolution["weight"]).ndim - 2) if len(values) == 1 else values
+
+
 def outputs(graph: Graph) -> list[Any]:
     return _torch.pytree.tree_leaves(graph.output_node().args[0])
 

@@ -31,6 +31,8 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if not names:
         return []
     given = bind(op, args, kwargs)
+    if given.get("training") is False:
+        names = tuple(name for name in names if name not in RUNNING_STATISTICS)
     return [
         leaf
         for leaf in _torch.pytree.tree_leaves([given[name] for name in names])

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .. import _torch
-from ..analysis.nodes import arguments, nbytes, tensor_of, value_of
+from ..analysis.nodes import arguments, nbytes, per_dimension, tensor_of, value_of
 from ..analysis.saved import view_root
 from .base import Pass
 from .builder import Builder, erase_unused
@@ -50,16 +50,11 @@ class TransposeFrozenConvolutions(Pass):
         return modified
 
 
-def _per_dimension(call: dict[str, Any], name: str) -> list[Any]:
-    values = list(call[name])
-    return values * (value_of(call["weight"]).ndim - 2) if len(values) == 1 else values
-
-
 def _output_padding(call: dict[str, Any]) -> list[int] | None:
     """What gives the opposite convolution the input's shape."""
     shape, kernel = value_of(call["input"]).shape, value_of(call["weight"]).shape
     names = ("stride", "padding", "dilation", "output_padding")
-    settings = [_per_dimension(call, name) for name in names]
+    settings = [per_dimension(call, name) for name in names]
     constants = [*kernel, *(value for values in settings for value in values)]
     lengths = (*shape, *value_of(call["grad_output"]).shape)
     is_empty = any(isinstance(length, int) and length == 0 for length in lengths)
@@ -114,7 +109,7 @@ def _replace(node: Node, call: dict[str, Any], output_padding: list[int]) -> Non
     build, gradient = Builder(node), call["grad_output"]
     for user in list(node.users):
         if user.users and user.args[1] == 0:
-            settings = [_per_dimension(call, name) for name in ("stride", "padding", "dilation")]
+            settings = [per_dimension(call, name) for name in ("stride", "padding", "dilation")]
             result = build.call(
                 aten.convolution.default,
                 *(*_with_scale_on_weight(call, build), None, *settings),

@@ -1,0 +1,58 @@
+"""Per-sample gradients, from one sample's graph of operators."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..errors import FxPassesError
+from .gradients import ClippedSum, PerSample
+
+__all__ = ["clipped_grad_sum", "per_sample_grads"]
+
+
+def per_sample_grads(
+    model: torch.nn.Module,
+    loss_fn: Callable[[Any, Any], torch.Tensor],
+    *,
+    return_loss: bool = False,
+    chunk_size: int = 16,
+    compiler: str = "inductor",
+) -> PerSample:
+    """A function of `(inputs, target)` that gives `{parameter name: [batch, *shape]}`.
+
+    `inputs` is a tensor, a tuple of arguments or a dict of keyword arguments, and each tensor in it
+    and in `target` has the batch first. `loss_fn(output, target)` sees a batch of one. With
+    `return_loss` the function gives `(gradients, each sample's loss)`.
+
+    Each call reads the current weights and leaves out frozen ones. Samples run `chunk_size` at a
+    time, so one compile serves every batch size. `compiler="eager"` generates no code.
+    """
+    return PerSample(model, loss_fn, return_loss, chunk_size, compiler)
+
+
+def clipped_grad_sum(
+    model: torch.nn.Module,
+    loss_fn: Callable[[Any, Any], torch.Tensor],
+    max_norm: float,
+    *,
+    return_loss: bool = False,
+    chunk_size: int = 16,
+    compiler: str = "inductor",
+) -> ClippedSum:
+    """Like `per_sample_grads`, but it gives the sum over the batch, as `{name: [*shape]}`.
+
+    Each sample's gradient is first scaled down to a norm of at most `max_norm`, over all the
+    parameters together. One that is not finite adds nothing.
+    """
+    return ClippedSum(model, loss_fn, return_loss, chunk_size, compiler, checked_norm(max_norm))
+
+
+def checked_norm(max_norm: object) -> float:
+    if isinstance(max_norm, torch.Tensor) and max_norm.numel() == 1:
+        max_norm = max_norm.item()
+    if not isinstance(max_norm, numbers.Real) or math.isnan(max_norm) or float(max_norm) <= 0:
+        raise FxPassesError(f"max_norm must be a number above 0, not {max_norm!r}")
+    return float(max_norm)

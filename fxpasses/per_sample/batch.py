@@ -1,0 +1,67 @@
+"""A batch of inputs and targets, as a list of tensors with the samples first."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..errors import FxPassesError
+
+CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+class Batch:
+    def __init__(self, inputs: Any, target: Any) -> None:
+        if isinstance(inputs, Mapping):
+            call = (), dict(inputs)
+        else:
+            call = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+        target = dict(target) if isinstance(target, Mapping) else target
+        leaves, structure = _torch.pytree.tree_flatten((*call, target))
+        self.tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]
+        self.form = Form(leaves, structure)
+        for leaf in leaves:
+            if not isinstance(leaf, (Tensor, *CONSTANTS)):
+                raise FxPassesError(
+                    f"the batch holds a {type(leaf).__name__}; it takes tensors and constants, "
+                    "in tuples, lists and dicts"
+                )
+        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in self.tensors):
+            raise FxPassesError("the batch holds a sparse or nested tensor; it takes dense ones")
+        sizes = {tensor.shape[:1] for tensor in self.tensors}
+        if len(sizes) != 1 or () in sizes:
+            shapes = [list(tensor.shape) for tensor in self.tensors]
+            raise FxPassesError(
+                "the inputs and the target must be tensors with the same first dimension, the "
+                f"batch, but their shapes are {shapes}"
+            )
+        self.size = self.tensors[0].size(0)
+
+    @property
+    def signature(self) -> Hashable:
+        """All but the size of the batch."""
+        return self.form.key, tuple((t.shape[1:], t.dtype, t.device) for t in self.tensors)
+
+    def select(self, samples: Sequence[int]) -> list[Tensor]:
+        """Copies, in one layout whatever the batch's is."""
+        return [
+            tensor[list(samples)].clone(memory_format=torch.contiguous_format)
+            for tensor in self.tensors
+        ]
+
+
+class Form:
+    """Where the tensors go among the arguments. It holds none of them."""
+
+    def __init__(self, leaves: list[Any], structure: Any) -> None:
+        self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        self._structure = structure
+        self.key = repr((self._leaves, structure))
+
+    def filled(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """The model's args and kwargs, and the target."""
+        rest = iter(tensors)
+        leaves = [next(rest) if leaf is Tensor else leaf for leaf in self._leaves]
+        return _torch.pytree.tree_unflatten(leaves, self._structure)

@@ -1,0 +1,86 @@
+"""Making one sample's graph fit for `vmap`, and checking that it is."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from .. import _torch
+from ..analysis.nodes import is_operator, tensor_of
+from .batch import Form
+from .subject import Subject
+
+aten = torch.ops.aten
+
+
+def _copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(destination.device, destination.dtype).expand_as(destination)
+
+
+def _slice_scatter(
+    base: Tensor,
+    source: Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Tensor:
+    start, end, step = slice(start, end, step).indices(base.size(dim))
+    return base.slice_scatter(source, dim, start, max(start, end), step)
+
+
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    # A view that one sample's strides allow, a batch's may not.
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.copy.default: _copy,  # It has no batching rule.
+    aten.slice_scatter.default: _slice_scatter,  # Its rule needs bounds inside the tensor.
+}
+
+
+def make_batchable(graph_module: GraphModule) -> None:
+    graph = graph_module.graph
+    for node in list(graph.nodes):
+        node.target = REPLACEMENTS.get(node.target, node.target)
+        if is_operator(node) and not _torch.has_batching_rule(node.target):
+            # A call of `contiguous` that did nothing is in no trace, but a kernel may need it.
+            for operand in node.all_input_nodes:
+                tensor = tensor_of(operand)
+                if tensor is not None and tensor.is_contiguous():
+                    with graph.inserting_before(node):
+                        node.replace_input_with(
+                            operand, graph.call_method("contiguous", (operand,))
+                        )
+    graph_module.recompile()
+
+
+def over_samples(
+    graph_module: GraphModule, shared: Sequence[Tensor], chunk: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    """Run the graph on each sample as a batch of one."""
+    in_dims = (None,) * len(shared) + (0,) * len(chunk)
+    mapped = torch.vmap(graph_module, in_dims, randomness="different")
+    return mapped(*shared, *(tensor.unsqueeze(1) for tensor in chunk))
+
+
+def agrees_with_autograd(
+    graph_module: GraphModule, subject: Subject, form: Form, chunk: Sequence[Tensor]
+) -> bool:
+    """A guard against wrong batching rules. Random graphs cannot be compared, and pass."""
+    nodes = graph_module.graph.nodes
+    if any(torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in nodes):
+        return True
+    _, *expected = subject.loss_and_gradients(form, subject.tensors, [t[-1:] for t in chunk])
+    with torch.no_grad(), _torch.without_autocast():
+        _, *found = over_samples(graph_module, subject.tensors, [t[-2:] for t in chunk])
+    error = _norm([ours[-1] - theirs for ours, theirs in zip(found, expected, strict=True)])
+    tensors = (tensor for tensor in map(tensor_of, nodes) if tensor is not None)
+    eps = max(torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point())
+    # The cube root leaves room for TF32, and for a model that magnifies rounding.
+    return not error > eps ** (1 / 3) * _norm(expected)
+
+
+def _norm(tensors: Sequence[Tensor]) -> float:
+    return sum(tensor.abs().float().square().sum().item() for tensor in tensors) ** 0.5

@@ -1,0 +1,61 @@
+"""One sample's loss and gradients as a graph without writes, which `vmap` can take."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .. import _torch
+from ..analysis.nodes import outputs
+from .batch import Form
+from .subject import Subject
+
+aten = torch.ops.aten
+
+# Their batching rules fail on the mixed dtypes of autocast.
+NORMS = [aten.native_layer_norm, aten.native_layer_norm_backward]
+NORMS += [aten.native_group_norm, aten.native_group_norm_backward]
+
+
+def trace(
+    function: Callable[..., Any], tensors: Sequence[Tensor], decomposed: Sequence[Any] = ()
+) -> GraphModule:
+    """The graph of `function(*tensors)`. Nothing is computed."""
+    return _torch.fake_trace(lambda *inputs: function(*inputs), tensors, decomposed)
+
+
+def trace_sample(subject: Subject, form: Form, sample: Sequence[Tensor]) -> GraphModule:
+    """A graph from the subject's tensors and a batch of one to the loss and the gradients."""
+    count, inputs = len(subject.tensors), [*subject.tensors, *sample]
+
+    def step(*tensors: Tensor) -> tuple[Tensor, ...]:
+        return subject.loss_and_gradients(form, tensors[:count], tensors[count:])
+
+    # Fused attention and recurrent kernels would run one sample at a time under `vmap`.
+    with sdpa_kernel(SDPBackend.MATH), _torch.without_fused_recurrence():
+        traced = trace(step, inputs)
+    with _torch.without_autocast():
+        graph_module = trace(torch.func.functionalize(traced), inputs, NORMS)
+    graph_module.graph.eliminate_dead_code()
+    _name_modules(graph_module, subject)
+    graph_module.recompile()
+    return graph_module
+
+
+def _name_modules(graph_module: GraphModule, subject: Subject) -> None:
+    """Attribute each parameter, what is computed from it alone, and its gradient to its module."""
+    weights = graph_module.graph.find_nodes(op="placeholder")
+    gradients = outputs(graph_module.graph)[1:]
+    owners: dict[Node, Any] = {}
+    for name, weight, gradient in zip(subject.names, weights, gradients, strict=False):
+        path = name.rpartition(".")[0]
+        owners[weight] = {path: (path, type(subject.model.get_submodule(path)))}
+        gradient.meta["nn_module_stack"] = owners[weight]
+    for node in graph_module.graph.nodes:
+        if node.all_input_nodes and all(operand in owners for operand in node.all_input_nodes):
+            owners[node] = owners[node.all_input_nodes[0]]
+        if node in owners:
+            node.meta["nn_module_stack"] = owners[node]
