@@ -7,6 +7,7 @@ import resource
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers as hf
@@ -18,8 +19,10 @@ from .measure import in_new_process
 from .workloads import WORKLOADS, language_model
 
 
-def first_step(name: str, backend: str, cache: str) -> float:
+def first_step(name: str, backend: str, cache: str, cores: list[int]) -> float:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    os.sched_setaffinity(0, cores)
+    torch.set_num_threads(len(cores))
     function, args, _ = WORKLOADS[name]()
     start = time.perf_counter()
     out = torch.compile(function, backend=backend)(*args)
@@ -28,11 +31,20 @@ def first_step(name: str, backend: str, cache: str) -> float:
 
 
 def start_times(name: str, warm_rounds: int) -> list[object]:
-    """Each first step is in a new process. Each backend has its own cache, empty at first."""
-    with tempfile.TemporaryDirectory() as stock, tempfile.TemporaryDirectory() as ours:
-        sides = [("inductor", stock), ("fxpasses", ours)]
+    """Each first step is in a new process. Each backend has its own cache, empty at first.
+
+    The two run at once on half the cores each, so that a machine's drift affects both alike.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    half = len(cores) // 2
+    with (
+        tempfile.TemporaryDirectory() as stock,
+        tempfile.TemporaryDirectory() as ours,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        sides = [("inductor", stock, cores[:half]), ("fxpasses", ours, cores[-half:])]
         cold, *warm = (
-            [in_new_process(first_step, name, *side) for side in sides]
+            list(pool.map(lambda side: in_new_process(first_step, name, *side), sides))
             for _ in range(1 + warm_rounds)
         )
     warm_ratio = statistics.median(ours / stock for stock, ours in warm)

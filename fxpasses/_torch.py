@@ -11,7 +11,7 @@ import inspect
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -225,16 +225,6 @@ def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
 
 
 # Tracing
-
-
-def fake_trace(
-    function: Callable[..., Any], tensors: Sequence[torch.Tensor], decomposed: Sequence[Any] = ()
-) -> GraphModule:
-    """Tensors that `function` finds elsewhere become attributes of the result."""
-    table = _get("get_decompositions")(decomposed)
-    tracer = _get("make_fx")(function, table, tracing_mode="fake", _allow_non_fake_inputs=True)
-    with _get("dynamo_config").patch(error_on_nested_fx_trace=False):
-        return tracer(*tensors)
 
 
 def cannot_trace(error: RuntimeError) -> bool:

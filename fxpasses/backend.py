@@ -13,6 +13,7 @@ from . import _torch
 from .analysis.nodes import tensor_of
 from .analysis.saved import storage_of
 from .aot import Hooks
+from .collector import collecting_rarely
 from .compiling import compile_graph, inductor_settings
 from .deferred_views import defer_copied_input_views, eager_for_linked_inputs
 from .errors import FxPassesError
@@ -53,6 +54,7 @@ class Backend:
         """Every graph compiled so far."""
         return Report(list(self._graphs))
 
+    @collecting_rarely()
     def __call__(
         self,
         graph_module: GraphModule,

@@ -12,6 +12,7 @@ from .analysis.layout import KEEP_STRIDES
 from .analysis.nodes import graph_modules, outputs
 from .analysis.views import is_forbidden
 from .aot import Hooks
+from .collector import collecting_rarely
 from .errors import FxPassesError
 
 aten = torch.ops.aten
@@ -48,6 +49,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Run the joint and split stages. Without `generate_code` the graphs run eagerly."""
 
+    @collecting_rarely()  # Backward is compiled later, when it first runs.
     def inner_compile(graph: GraphModule, example_inputs: Any, **options: Any) -> Any:
         if options.get("is_inference"):
             graph = hooks.inference(graph)

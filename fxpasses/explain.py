@@ -1,8 +1,6 @@
 """Asking what the passes would do, without compiling or changing anything."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -14,6 +12,7 @@ from . import _torch
 from .analysis.saved import storage_of
 from .aot import Hooks
 from .backend import Backend
+from .collector import collecting_rarely
 from .errors import FxPassesError
 from .exported import rewrite
 from .pipeline import PassLike, Pipeline
@@ -47,7 +46,7 @@ def explain(
         model = model.module() if isinstance(model, ExportedProgram) else model
     new_codes: list[CodeType] = []
     with (
-        _without_full_collections(),
+        collecting_rarely(),
         _torch.scratch_dynamo(new_codes) as isolation,
         rolled_back(model, args, kwargs) as watch,
     ):
@@ -96,17 +95,6 @@ class _Tracer(Backend):
 
     def _is_saved_by_its_maker(self, tensor: torch.Tensor) -> bool:
         return storage_of(tensor) in self._saved_outputs
-
-
-@contextlib.contextmanager
-def _without_full_collections() -> Iterator[None]:
-    """Tracing makes objects so fast that scanning the whole heap would take much of its time."""
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young and max(young, 100_000), middle, max(old, 1000))
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, middle, old)
 
 
 def _kind(program: object) -> str:

@@ -1,5 +1,6 @@
 """Broken passes, broken caches, rival processes and very deep graphs."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -127,6 +128,15 @@ def test_no_pass_recurses_along_the_graph(shallow_stack):
     check_backend(deep, args, passes=shallow_stack)
     rewritten = fxpasses.apply(export(deep, args), shallow_stack)
     torch.testing.assert_close(rewritten.module()(*args), deep(*args))
+
+
+def test_the_garbage_collector_is_left_as_it_was(monkeypatch):
+    thresholds = gc.get_threshold()
+    check_backend(torch.sin, leaves(3))
+    monkeypatch.setattr(Builder, "call", fail)
+    with pytest.raises(FxPassesError):
+        fxpasses.explain(nn.AvgPool2d(2), leaves((2, 3, 8, 8)))
+    assert gc.get_threshold() == thresholds
 
 
 def test_the_same_backend_goes_on_after_a_failure(monkeypatch):

@@ -31,12 +31,27 @@ def _slice_scatter(
     return base.slice_scatter(source, dim, start, max(start, end), step)
 
 
+def _channels_last(image: Tensor) -> Tensor:
+    return image.movedim(1, -1).contiguous().movedim(-1, 1) if image.ndim == 4 else image
+
+
+def _convolution(image: Tensor, *rest: Any) -> Tensor:
+    return aten.convolution.default(_channels_last(image), *rest)
+
+
+def _convolution_backward(gradient: Tensor, *rest: Any) -> Any:
+    return aten.convolution_backward.default(_channels_last(gradient), *rest)
+
+
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     # A view that one sample's strides allow, a batch's may not.
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten.copy.default: _copy,  # It has no batching rule.
     aten.slice_scatter.default: _slice_scatter,  # Its rule needs bounds inside the tensor.
+    # Inductor runs these channels-last, but lays out the tensors between them as they were traced.
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
 }
 
 
@@ -44,7 +59,9 @@ def make_batchable(graph_module: GraphModule) -> None:
     graph = graph_module.graph
     for node in list(graph.nodes):
         node.target = REPLACEMENTS.get(node.target, node.target)
-        if is_operator(node) and not _torch.has_batching_rule(node.target):
+        if is_operator(node) and (
+            "as_strided" in str(node.target) or not _torch.has_batching_rule(node.target)
+        ):
             # A call of `contiguous` that did nothing is in no trace, but a kernel may need it.
             for operand in node.all_input_nodes:
                 tensor = tensor_of(operand)

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from .. import _torch
 from ..analysis.nodes import outputs
 from ..backend import default_backend
+from ..collector import collecting_rarely
 from ..passes.base import Context
 from ..passes.factor_weight_gradients import KEEP_FACTORS
 from ..pipeline import Pipeline
@@ -27,6 +28,7 @@ Finish = Callable[..., Any]
 Kernel = Callable[[Subject, Sequence[Tensor], Sequence[Tensor]], Any]
 
 
+@collecting_rarely()
 def build_kernel(
     subject: Subject,
     form: Form,

@@ -11,20 +11,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .. import _torch
 from ..analysis.nodes import outputs
 from .batch import Form
+from .decompositions import decompositions
 from .subject import Subject
-
-aten = torch.ops.aten
-
-# Their batching rules fail on the mixed dtypes of autocast.
-NORMS = [aten.native_layer_norm, aten.native_layer_norm_backward]
-NORMS += [aten.native_group_norm, aten.native_group_norm_backward]
 
 
 def trace(
-    function: Callable[..., Any], tensors: Sequence[Tensor], decomposed: Sequence[Any] = ()
+    function: Callable[..., Any], tensors: Sequence[Tensor], rules: dict[Any, Any] | None = None
 ) -> GraphModule:
-    """The graph of `function(*tensors)`. Nothing is computed."""
-    return _torch.fake_trace(lambda *inputs: function(*inputs), tensors, decomposed)
+    """The graph of `function(*tensors)`. Nothing is computed.
+
+    Tensors that `function` finds elsewhere become attributes of the result.
+    """
+    tracer = _torch.make_fx(
+        lambda *inputs: function(*inputs), rules, tracing_mode="fake", _allow_non_fake_inputs=True
+    )
+    with _torch.dynamo_config.patch(error_on_nested_fx_trace=False):  # For a compiled model.
+        return tracer(*tensors)
 
 
 def trace_sample(subject: Subject, form: Form, sample: Sequence[Tensor]) -> GraphModule:
@@ -38,7 +40,7 @@ def trace_sample(subject: Subject, form: Form, sample: Sequence[Tensor]) -> Grap
     with sdpa_kernel(SDPBackend.MATH), _torch.without_fused_recurrence():
         traced = trace(step, inputs)
     with _torch.without_autocast():
-        graph_module = trace(torch.func.functionalize(traced), inputs, NORMS)
+        graph_module = trace(torch.func.functionalize(traced), inputs, decompositions())
     graph_module.graph.eliminate_dead_code()
     _name_modules(graph_module, subject)
     graph_module.recompile()

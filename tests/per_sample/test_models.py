@@ -63,6 +63,10 @@ ROWS, IMAGES = (4, 8), (2, 6, 6)
 MODELS = {
     "convnet": (convnet, IMAGES),
     "layer norm": (after_linear(nn.LayerNorm(8)), ROWS),
+    "group norm of vectors": (after_linear(nn.GroupNorm(2, 8)), (8,)),
+    "group norm without weights": (after_linear(nn.GroupNorm(2, 4, affine=False)), ROWS),
+    "tiled average": (after_linear(nn.AvgPool2d((2, 4), divisor_override=3)), (2, *ROWS)),
+    "other averages": (after_linear(nn.AvgPool2d(3), nn.AvgPool2d(2, 1, 1)), (2, *ROWS)),
     "rms norm": (after_linear(nn.RMSNorm(8)), ROWS),
     "instance norm": (after_linear(nn.InstanceNorm1d(4, affine=True)), ROWS),
     "batch norm in eval": (after_linear(nn.BatchNorm1d(4).eval()), ROWS),
