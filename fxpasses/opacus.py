@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .errors import FxPassesError
-from .per_sample import checked_norm, clipped_grad_sum
+from .per_sample import clipped_grad_sum
 
 __all__ = ["private_backward"]
 
@@ -38,7 +38,7 @@ def private_backward(
         names = {parameter: name for name, parameter in model.named_parameters()}
         parameters = dp_optimizer.params
         _check_parameters(parameters, names)
-        clipped._max_norm = checked_norm(dp_optimizer.max_grad_norm)  # A scheduler may change it.
+        clipped._set_max_norm(dp_optimizer.max_grad_norm)  # A scheduler may change it.
         sums, losses = clipped(inputs, target)
         for parameter in parameters:
             # The optimizer finds no samples left to clip, and adds its noise to the sum.

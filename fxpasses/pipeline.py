@@ -97,7 +97,7 @@ def _stage(item: object) -> Stage:
     return item.stage if isinstance(item, Pass) else "traced"
 
 
-def _apply_rule(item: Pass, op: Any, rule: Any, fallback: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _apply_rule(item: Any, op: Any, rule: Any, fallback: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         result = rule(*args, **kwargs)
     except Exception as error:

@@ -12,7 +12,7 @@ def outer_sum(left: Tensor, right: Tensor, shape: Sequence[int], order: Sequence
     `left` is [groups, positions, m] and `right` is [groups, positions, n]. The result is the
     products as one tensor of `shape`, permuted by `order`.
     """
-    return torch.bmm(left.mT, right).reshape(shape).permute(order)
+    return torch.bmm(left.mT, right).reshape(shape).permute(*order)
 
 
 def row_sum(indices: Tensor, values: Tensor, rows: int) -> Tensor:

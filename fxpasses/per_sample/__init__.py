@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from ..errors import FxPassesError
-from .gradients import ClippedSum, PerSample
+from .gradients import ClippedSum, Options, PerSample
+from .subject import LossFunction
 
 __all__ = ["clipped_grad_sum", "per_sample_grads"]
 
 
 def per_sample_grads(
     model: torch.nn.Module,
-    loss_fn: Callable[[Any, Any], torch.Tensor],
+    loss_fn: LossFunction,
     *,
     return_loss: bool = False,
     chunk_size: int = 16,
@@ -30,12 +31,12 @@ def per_sample_grads(
     Each call reads the current weights and leaves out frozen ones. Samples run `chunk_size` at a
     time, so one compile serves every batch size. `compiler="eager"` generates no code.
     """
-    return PerSample(model, loss_fn, return_loss, chunk_size, compiler)
+    return PerSample(model, loss_fn, Options(return_loss, chunk_size, compiler))
 
 
 def clipped_grad_sum(
     model: torch.nn.Module,
-    loss_fn: Callable[[Any, Any], torch.Tensor],
+    loss_fn: LossFunction,
     max_norm: float,
     *,
     return_loss: bool = False,
@@ -47,12 +48,4 @@ def clipped_grad_sum(
     Each sample's gradient is first scaled down to a norm of at most `max_norm`, over all the
     parameters together. One that is not finite adds nothing.
     """
-    return ClippedSum(model, loss_fn, return_loss, chunk_size, compiler, checked_norm(max_norm))
-
-
-def checked_norm(max_norm: object) -> float:
-    if isinstance(max_norm, torch.Tensor) and max_norm.numel() == 1:
-        max_norm = max_norm.item()
-    if not isinstance(max_norm, numbers.Real) or math.isnan(max_norm) or float(max_norm) <= 0:
-        raise FxPassesError(f"max_norm must be a number above 0, not {max_norm!r}")
-    return float(max_norm)
+    return ClippedSum(model, loss_fn, max_norm, Options(return_loss, chunk_size, compiler))

@@ -94,7 +94,7 @@ def agrees_with_autograd(
         _, *found = over_samples(graph_module, subject.tensors, [t[-2:] for t in chunk])
     error = _norm([ours[-1] - theirs for ours, theirs in zip(found, expected, strict=True)])
     tensors = (tensor for tensor in map(tensor_of, nodes) if tensor is not None)
-    eps = max(torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point())
+    eps = max(torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point() or t.is_complex())
     # The cube root leaves room for TF32, and for a model that magnifies rounding.
     return not error > eps ** (1 / 3) * _norm(expected)
 

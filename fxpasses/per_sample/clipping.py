@@ -15,7 +15,7 @@ class Whole(NamedTuple):
     gradients: Tensor
 
     def squared_norms(self) -> Tensor:
-        squares = self.gradients.abs().square()
+        squares = (self.gradients * self.gradients.conj()).real
         return squares.unsqueeze(-1).sum(list(range(1, squares.ndim + 1)))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:

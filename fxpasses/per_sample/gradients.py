@@ -1,11 +1,14 @@
 """The callables that take a batch of any size, a chunk at a time."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import math
+import numbers
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..analysis.saved import storage_of
 from ..backend import check_compiler
 from ..errors import FxPassesError
 from ..passes.factor_weight_gradients import FactorWeightGradients
@@ -16,20 +19,20 @@ from .batch import Batch
 from .chunks import Kernel, build_kernel
 from .clipping import Gradients, Whole, clipped_sums, safe_bound, widened
 from .refusals import check_samples_are_independent
-from .subject import Subject
+from .subject import LossFunction, Subject
+
+
+class Options(NamedTuple):
+    return_loss: bool
+    chunk_size: int
+    compiler: str
 
 
 class _OverChunks:
     _pipeline: Pipeline
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        loss_fn: Callable[[Any, Any], Tensor],
-        return_loss: bool,
-        chunk_size: int,
-        compiler: str,
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, options: Options) -> None:
+        return_loss, chunk_size, compiler = options
         if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
             raise FxPassesError(f"model must be a plain nn.Module, not {type(model).__name__}")
         if not callable(loss_fn):
@@ -46,7 +49,7 @@ class _OverChunks:
         with torch.inference_mode(False):
             batch, subject = Batch(inputs, target), Subject(self._model, self._loss_fn)
             starts = range(0, batch.size, self._chunk_size)
-            chunks = [list(range(batch.size)[start:][: self._chunk_size]) for start in starts]
+            chunks = [list(range(i, min(i + self._chunk_size, batch.size))) for i in starts]
             losses, gradients = self._run(subject, batch, chunks)
         by_name = dict(zip(subject.names, gradients, strict=True))
         if not self._return_loss:
@@ -103,9 +106,18 @@ class ClippedSum(_OverChunks):
 
     _pipeline = Pipeline([UnfoldConvolutionGradients(), FactorWeightGradients()])
 
-    def __init__(self, *settings: Any) -> None:
-        *common, self._max_norm = settings
-        super().__init__(*common)
+    def __init__(
+        self, model: torch.nn.Module, loss_fn: LossFunction, max_norm: float, options: Options
+    ) -> None:
+        super().__init__(model, loss_fn, options)
+        self._set_max_norm(max_norm)
+
+    def _set_max_norm(self, max_norm: object) -> None:
+        if isinstance(max_norm, Tensor) and max_norm.numel() == 1:
+            max_norm = max_norm.item()
+        if not isinstance(max_norm, numbers.Real) or math.isnan(max_norm) or float(max_norm) <= 0:
+            raise FxPassesError(f"max_norm must be a number above 0, not {max_norm!r}")
+        self._max_norm = float(max_norm)
 
     @staticmethod
     def _finish(losses: Tensor, parts: Sequence[Gradients], *extras: Tensor) -> Any:
@@ -126,7 +138,7 @@ class ClippedSum(_OverChunks):
             all_losses.append(losses)
             for total, part in zip(totals, sums, strict=False):
                 total.add_(part)
-            totals = totals or sums
+            totals = totals or _unshared(sums)
             del sums  # The next chunk needs the room.
         totals = totals or [torch.zeros_like(weight) for weight in weights]
         pairs = zip(totals, weights, strict=True)
@@ -149,3 +161,9 @@ class ClippedSum(_OverChunks):
             samples = [sample for sample, keep in zip(samples, is_finite, strict=False) if keep]
         assert first_losses is not None
         return first_losses, []
+
+
+def _unshared(tensors: list[Tensor]) -> list[Tensor]:
+    """A compiler may return one tensor for two equal results."""
+    firsts = {storage_of(tensor): i for i, tensor in reversed(list(enumerate(tensors)))}
+    return [t if firsts[storage_of(t)] == i else t.clone() for i, t in enumerate(tensors)]

@@ -25,7 +25,7 @@ def check_samples_are_independent(subject: Subject, batch: Batch) -> None:
     twice = [torch.cat([tensor, tensor]) for tensor in first]
     unlike = [_beside_another(tensor) for tensor in batch.select([0, batch.size - 1])]
     # A model that is written for a batch of one cannot mix samples. Any other fault shows below.
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError, ValueError, AssertionError):
         _refuse_mixing(_run(subject, batch, twice), _run(subject, batch, unlike))
     with _Watch(subject).watching():
         subject.loss(batch.form, first)
@@ -83,7 +83,7 @@ class _Watch:
     def watching(self) -> Iterator[None]:
         subject = self._subject
         # `using` takes the hooks off again. Each run gets the same random numbers.
-        with subject.using(subject.tensors), torch.random.fork_rng(), torch.no_grad():
+        with subject.using(subject.tensors), torch.random.fork_rng(), torch.enable_grad():
             buffers = []
             for path, module in subject.model.named_modules():
                 name = f"{f'module {path!r}' if path else 'the model'} ({type(module).__name__})"

@@ -12,6 +12,8 @@ from ..errors import FxPassesError
 from ..rollback import attributes_restored
 from .batch import CONSTANTS, Form
 
+LossFunction = Callable[[Any, Any], Tensor]
+
 # Their hooks move or watch tensors for an ordinary backward, and compute nothing.
 BYPASSED_HOOKS = ("torch.distributed.fsdp", "opacus")
 
@@ -19,7 +21,7 @@ BYPASSED_HOOKS = ("torch.distributed.fsdp", "opacus")
 class Subject:
     """The model as it is now. A sharded parameter is gathered, which is a collective."""
 
-    def __init__(self, model: nn.Module, loss_fn: Callable[[Any, Any], Tensor]) -> None:
+    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
         self.model, self.loss_fn = model, loss_fn
         # A loss that is a module has weights and settings to follow too.
         self.root = nn.ModuleDict({"model": model})
@@ -33,7 +35,7 @@ class Subject:
             raise FxPassesError("the model has no parameter that requires a gradient")
         tensors = {f"model.{name}": tensors[f"model.{name}"] for name in self.names} | tensors
         tensors.update(self.root.named_buffers())
-        self._settings = []
+        self._settings: list[object] = []
         for path, module in self.root.named_modules():
             for name, value in vars(module).items():
                 if isinstance(value, Tensor):
@@ -42,6 +44,7 @@ class Subject:
                     self._settings.append(value)
             self._settings.append((type(module), _torch.forward_hook_ids(module)))
         self._paths = list(tensors)
+        self._parameters = list(tensors.values())[: len(self.names)]
         self.tensors = [_whole(tensor.detach()) for tensor in tensors.values()]
 
     @property
@@ -94,8 +97,13 @@ class Subject:
             if not loss.requires_grad:
                 raise FxPassesError("the loss does not depend on any trained parameter")
             with torch.autocast(loss.device.type, enabled=False):
-                gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
-        return loss.detach(), *(gradient.to_dense() for gradient in gradients)
+                # A list or a closure may hold a parameter itself, where `using` does not reach.
+                found = torch.autograd.grad(loss, [*trained, *self._parameters], allow_unused=True)
+        gradients = []
+        for i, weight in enumerate(trained):
+            parts = [part.to_dense() for part in found[i::count] if part is not None]
+            gradients.append(sum(parts[1:], parts[0]) if parts else torch.zeros_like(weight))
+        return loss.detach(), *gradients
 
 
 def _whole(tensor: Tensor) -> Tensor:

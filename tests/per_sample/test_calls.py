@@ -91,6 +91,20 @@ def test_the_model_and_the_batch_are_left_as_they_were():
     assert torch.equal(x, kept)
 
 
+def test_a_parameter_that_a_closure_holds_gets_that_gradient_too(compiler):
+    model, (x, y) = mlp(), batch(3)
+    weight = model[0].weight
+
+    def loss_fn(output, target):
+        return squared_error(output, target) + weight.square().sum()
+
+    function = summing(model, loss_fn=loss_fn, compiler=compiler)
+    for _ in range(2):
+        assert_exact(function(x, y), clipped(loop(model, loss_fn, x, y)[0], 1.0))
+        weight.data.mul_(2)
+    assert weight.grad is None
+
+
 def test_equal_gradients_do_not_share_a_result():
     class Twins(nn.Module):
         def __init__(self):

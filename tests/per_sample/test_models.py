@@ -161,6 +161,11 @@ def test_a_wrong_batching_rule_is_caught(monkeypatch):
     assert "disagrees with autograd" in remark.reason
 
 
+def test_complex_weights():
+    model = nn.Linear(8, 8, dtype=torch.complex128)
+    check(model, torch.randn(4, 8, dtype=torch.complex128), loss_fn=lambda out, _: out.abs().sum())
+
+
 def test_sparse_and_bagged_embeddings():
     check(nn.Embedding(9, 4, sparse=True), torch.randint(9, (4, 3)), batched=None)
     check(nn.EmbeddingBag(9, 4), torch.randint(9, (4, 3)), batched=None)
