@@ -1,13 +1,7 @@
 """Per-sample gradients, from one sample's graph of operators."""
 
-import math
-import numbers
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
-from ..errors import FxPassesError
 from .gradients import ClippedSum, Options, PerSample
 from .subject import LossFunction
 
