@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import hypothesis
@@ -19,6 +20,12 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_collection_finish():
+    # Scanning torch's own objects again and again would take a fifth of the suite's time.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, params=DEVICES)
@@ -42,3 +49,9 @@ def empty_cache():
     with fresh_cache():
         torch._dynamo.utils.counters.clear()
         yield torch._dynamo.utils.counters["aot_autograd"]
+
+
+@pytest.fixture
+def child_environment(empty_cache):
+    """Without vector instructions, a new process need not try which of them compile."""
+    return os.environ | {"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": "1"}

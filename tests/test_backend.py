@@ -198,9 +198,12 @@ print(counters["aot_autograd"]["autograd_cache_hit"])
 
 
 @pytest.mark.inductor
-def test_a_new_process_gets_the_same_report_from_a_warm_cache(empty_cache, tmp_path):
+def test_a_new_process_gets_the_same_report_from_a_warm_cache(child_environment, tmp_path):
     command = [sys.executable, "-c", REPORTING_SCRIPT]
-    hits = [subprocess.check_output([*command, name], cwd=tmp_path) for name in ("cold", "warm")]
+    hits = [
+        subprocess.check_output([*command, name], cwd=tmp_path, env=child_environment)
+        for name in ("cold", "warm")
+    ]
     assert list(map(int, hits)) == [0, 1]
     cold, warm = (fxpasses.Report.load(tmp_path / name) for name in ("cold.json", "warm.json"))
     assert cold == warm

@@ -82,9 +82,12 @@ print(x.grad.sum().item(), len(backend.report.remarks))
 
 
 @pytest.mark.inductor
-def test_two_processes_compile_the_same_model_at_once(empty_cache):
+def test_two_processes_compile_the_same_model_at_once(child_environment):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    rivals = [subprocess.Popen([sys.executable, "-c", RIVAL], **pipes) for _ in range(2)]
+    rivals = [
+        subprocess.Popen([sys.executable, "-c", RIVAL], env=child_environment, **pipes)
+        for _ in range(2)
+    ]
     assert [rival.stdout.readline() for rival in rivals] == ["ready\n"] * 2
     for rival in rivals:
         rival.stdin.close()

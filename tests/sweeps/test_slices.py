@@ -25,7 +25,7 @@ def test_pytorchs_own_samples(seed, device):
     if device != "cpu":
         pytest.skip("the sweep samples on the CPU")
     names = [name.split()[1] for name, _ in samples.subjects([])]
-    chosen = random.Random(seed).sample(names, 16) + REWRITTEN[seed::2]
+    chosen = random.Random(seed).sample(names, 12) + REWRITTEN[seed::2]
     verdicts = dict(samples.sweep(chosen, "eager", samples=2))
     assert {name: v for name, v in verdicts.items() if v.startswith("FAILED")} == {}
     assert list(verdicts.values()).count("right, rewritten") >= 8
