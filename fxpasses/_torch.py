@@ -23,11 +23,16 @@ from .errors import FxPassesError
 
 OLDEST_TORCH = (2, 11)
 
-if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
+TORCH = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+if TORCH < OLDEST_TORCH:
     raise FxPassesError(
         f"fxpasses needs torch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or newer, "
         f"and found {torch.__version__}"
     )
+
+# Before this, Inductor fails to sort the strides that it is asked to force.
+CAN_FORCE_SYMBOLIC_STRIDES = TORCH >= (2, 13)
 
 SYMBOLS = {
     "ARCHIVE_VERSION": "torch.export.pt2_archive.constants:ARCHIVE_VERSION_VALUE",

@@ -54,7 +54,8 @@ LAYERS = {
     "abs": function(torch.abs),
     "batch norm": lambda: nn.BatchNorm2d(WIDTH),
     "frozen batch norm": lambda: nn.BatchNorm2d(WIDTH).eval(),
-    "group norm": lambda: nn.GroupNorm(2, WIDTH),
+    # Eager's kernel crashes on a channels-last input that takes no gradient.
+    "group norm": lambda: nn.Sequential(Wrap(lambda x: x.contiguous()), nn.GroupNorm(2, WIDTH)),
     "layer norm": lambda: OverChannels(nn.LayerNorm(WIDTH)),
     "linear": lambda: OverChannels(nn.Linear(WIDTH, WIDTH)),
     "linear, relu_": lambda: OverChannels(nn.Linear(WIDTH, WIDTH), nn.ReLU(inplace=True)),
