@@ -104,6 +104,12 @@ def with_unknown_operator(path):
     edited(path, "models/model.json", lambda text: text.replace(b"aten.linear", b"mine.linear"))
 
 
+def save_torchscript(path):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch cannot write TorchScript")
+    torch.jit.trace(Net(), torch.ones(64)).save(str(path))
+
+
 BAD_FILES = {
     "cannot read: No such file": lambda path: path.unlink(),
     "cannot read: Is a directory": lambda path: (path.unlink(), path.mkdir()),
@@ -114,7 +120,7 @@ BAD_FILES = {
     "state_dict or other": lambda path: torch.save(Net().state_dict(), path),
     "an old state_dict": lambda path: torch.save({}, path, _use_new_zipfile_serialization=False),
     "safetensors": lambda path: path.write_bytes(b'\x08\0\0\0\0\0\0\0{"a":{}}'),
-    "TorchScript": lambda path: torch.jit.trace(Net(), torch.ones(64)).save(str(path)),
+    "TorchScript": save_torchscript,
     "newer torch, and": lambda path: edited(path, "archive_version", lambda _: "7"),
     "newer torch (9.1.0)": lambda path: with_header(
         path, torch_version="9.1.0", schema_version={"major": 99, "minor": 0}
