@@ -40,6 +40,10 @@ def is_operator(node: Node) -> bool:
     return isinstance(node.target, _torch.OpOverload)
 
 
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def is_collective(node: Node) -> bool:
     """Whether `node` talks to other ranks, which must all do so in the same order."""
     namespace = getattr(node.target, "namespace", "")

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import _torch
-from .nodes import example_sizes, is_operator, value_of
+from .nodes import example_sizes, is_operator, is_random, value_of
 from .saved import is_view
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ def _is_cheap(node: Node, listed: set[object]) -> bool:
     if not is_operator(node) or _torch.schema(node.target).is_mutable:
         return False
     op: Any = node.target
-    if torch.Tag.nondeterministic_seeded in op.tags or _crosses_devices(node):
+    if is_random(node) or _crosses_devices(node):
         return False
     is_pointwise = op.namespace in ("aten", "prims") and torch.Tag.pointwise in op.tags
     return is_pointwise or op.overloadpacket in listed or op.overloadpacket in ALSO_CHEAP

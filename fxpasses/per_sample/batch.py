@@ -1,5 +1,6 @@
 """A batch of inputs and targets, as a list of tensors with the samples first."""
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ class Batch:
             )
         self.size = self.tensors[0].size(0)
 
-    @property
+    @functools.cached_property
     def signature(self) -> Hashable:
         """All but the size of the batch."""
         return self.form.key, tuple((t.shape[1:], t.dtype, t.device) for t in self.tensors)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from .. import _torch
-from ..analysis.nodes import is_operator, tensor_of
+from ..analysis.nodes import is_operator, is_random, tensor_of
 from .batch import Form
 from .subject import Subject
 
@@ -87,7 +87,7 @@ def agrees_with_autograd(
 ) -> bool:
     """A guard against wrong batching rules. Random graphs cannot be compared, and pass."""
     nodes = graph_module.graph.nodes
-    if any(torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in nodes):
+    if any(map(is_random, nodes)):
         return True
     _, *expected = subject.loss_and_gradients(form, subject.tensors, [t[-1:] for t in chunk])
     with torch.no_grad(), _torch.without_autocast():

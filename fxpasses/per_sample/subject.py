@@ -1,6 +1,7 @@
 """The model and its loss, as a function of their tensors."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ class Subject:
     def trained(self) -> list[Tensor]:
         return self.tensors[: len(self.names)]
 
-    @property
+    @functools.cached_property
     def signature(self) -> Hashable:
         """All that a trace depends on, but for the tensors' values."""
         layouts = tuple((t.shape, t.stride(), t.dtype, t.device) for t in self.tensors)

@@ -1,9 +1,8 @@
 """Placing the packing in forward so that it does not raise the peak."""
 
-import torch
 from torch.fx import Graph, Node
 
-from ...analysis.nodes import is_collective, torch_name
+from ...analysis.nodes import is_collective, is_random, torch_name
 from ...analysis.saved import forward_nodes
 
 
@@ -38,10 +37,7 @@ def move_before_last_matmul(packed: Node, mask: Node) -> None:
     for node in reversed(later):
         needed.update(node.all_input_nodes if node in needed else ())
     passed = [node for node in later if node not in needed]
-    is_random = any(
-        torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in passed
-    )
-    may_move = not (is_random or any(map(is_collective, needed)))
+    may_move = not (any(map(is_random, passed)) or any(map(is_collective, needed)))
     if matmul.op != "placeholder" and matmul not in needed and may_move:
         for node in filter(needed.__contains__, later):
             matmul.prepend(node)
