@@ -446,6 +446,13 @@ def keep_output_strides(forward: GraphModule, indices: list[int]) -> None:
     meta["user_visible_output_idxs"] = sorted({*meta.get("user_visible_output_idxs", ()), *indices})
 
 
+def revise_output_strides(graph_module: GraphModule, index: int, value: torch.Tensor) -> None:
+    """Torch 2.16 notes an inference graph's output strides before the passes, and keeps them."""
+    noted = graph_module.graph.output_node().meta.get("original_output_strides")
+    if noted is not None:
+        noted[index] = value.stride()
+
+
 def as_partitioner(function: Callable[..., Any], key: str | None) -> Any:
     return _partitioner_type()(function, key)
 

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from . import _torch
 from .analysis.layout import KEEP_STRIDES
-from .analysis.nodes import graph_modules, outputs
+from .analysis.nodes import graph_modules, outputs, tensor_of
 from .analysis.views import is_forbidden
 from .aot import Hooks
 from .collector import collecting_rarely
@@ -52,7 +52,7 @@ def compile_graph(
     @collecting_rarely()  # Backward is compiled later, when it first runs.
     def inner_compile(graph: GraphModule, example_inputs: Any, **options: Any) -> Any:
         if options.get("is_inference"):
-            graph = hooks.inference(graph)
+            graph = _for_inference(graph, hooks)
         elif not options.get("is_backward"):
             saved = enumerate(outputs(graph.graph))
             kept = [i for i, node in saved if isinstance(node, Node) and KEEP_STRIDES in node.meta]
@@ -85,6 +85,16 @@ def compile_graph(
             config_patches=patches,
             decompositions=decompositions,
         )
+
+
+def _for_inference(graph_module: GraphModule, hooks: Hooks) -> GraphModule:
+    before = [tensor_of(node) for node in outputs(graph_module.graph)]
+    graph_module = hooks.inference(graph_module)
+    for index, node in enumerate(outputs(graph_module.graph)):
+        result = tensor_of(node)
+        if result is not None and result is not before[index]:
+            _torch.revise_output_strides(graph_module, index, result)
+    return graph_module
 
 
 def _tolerating_any_strides(graph_module: GraphModule) -> GraphModule:

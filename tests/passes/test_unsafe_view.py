@@ -54,7 +54,8 @@ def test_exported_linear(shape):
     model, args = mlp(), leaves(shape)
     program = export(model, args)
     rewritten = fxpasses.apply(program).module()
-    assert autograd_nodes(program.module()(*args)) >= PENALTY
+    if torch.__version__ < "2.15":  # By 2.16, `linear` avoids the penalty itself.
+        assert autograd_nodes(program.module()(*args)) >= PENALTY
     assert not PENALTY & autograd_nodes(rewritten(*args))
     assert_same_step(rewritten, model, args)
 
