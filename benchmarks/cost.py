@@ -52,8 +52,8 @@ def start_times(name: str, warm_rounds: int) -> list[object]:
 
 
 def small_gpt2(layers: int):
-    config = hf.GPT2Config(n_layer=layers, n_embd=64, n_head=2, vocab_size=4096, use_cache=False)
-    config.bos_token_id = config.eos_token_id = None
+    vocabulary = {"vocab_size": 4096, "bos_token_id": None, "eos_token_id": None}
+    config = hf.GPT2Config(n_layer=layers, n_embd=64, n_head=2, use_cache=False, **vocabulary)
     return language_model(hf.GPT2LMHeadModel(config), batch=8, length=64)
 
 

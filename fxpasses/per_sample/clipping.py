@@ -8,6 +8,10 @@ from torch import Tensor
 
 from ..analysis.factors import outer_sum, row_sum
 
+# Narrower products than this run far below a processor's speed.
+SMALLEST_BLOCK = 32
+MOST_BLOCKS = 4
+
 
 class Whole(NamedTuple):
     """Like the two below: one parameter's gradients, with the samples first."""
@@ -29,11 +33,19 @@ class Outer(NamedTuple):
     order: Sequence[int]
 
     def squared_norms(self) -> Tensor:
-        sizes = self.left.square().sum(-1) * self.right.square().sum(-1)
-        if self.left.size(-2) == 1:
-            return sizes.sum((1, 2))
-        products = (self.left @ self.left.mT) * (self.right @ self.right.mT)
-        return _with_rounding(products.sum((2, 3)), sizes).sum(1)
+        positions = self.left.size(-2)
+        if positions <= 1:
+            return (self.left.square().sum(-1) * self.right.square().sum(-1)).sum((1, 2))
+        # The matrix of products is symmetric, so a block below the diagonal counts twice.
+        step = max(SMALLEST_BLOCK, -(-positions // MOST_BLOCKS))
+        totals, sizes = [], []
+        for start in range(0, positions, step):
+            left, right = (factor[:, :, start:] for factor in (self.left, self.right))
+            products = (left @ left[:, :, :step].mT) * (right @ right[:, :, :step].mT)
+            below = products[:, :, step:]
+            totals.append(products.sum((2, 3)) + below.sum((2, 3)))
+            sizes.append(products.diagonal(dim1=2, dim2=3))
+        return _with_rounding(torch.stack(totals).sum(0), torch.cat(sizes, 2)).sum(1)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         left, right = self.left, self.right

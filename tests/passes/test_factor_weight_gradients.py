@@ -65,6 +65,12 @@ def test_factored(name):
     assert len(remarks(check(make(function), batch()), NAME)) == 1
 
 
+@pytest.mark.parametrize("positions", [32, 33, 70, 131])
+def test_norms_from_blocks_of_positions(positions):
+    report = check(Uses(F.linear, 270, 270), torch.randn(4, positions, 270) / 99)
+    assert len(remarks(report, NAME)) == 1
+
+
 @pytest.mark.parametrize("reason", WHOLE)
 def test_declined(reason):
     make, function, batch = WHOLE[reason]
