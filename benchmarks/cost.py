@@ -13,36 +13,38 @@ import torch
 import transformers as hf
 from tabulate import tabulate
 
-import fxpasses
-
 from .measure import in_new_process
 from .workloads import WORKLOADS, language_model
 
 
-def first_step(name: str, backend: str, cache: str, cores: list[int]) -> float:
+def processor_seconds() -> float:
+    """Of this process, and of the compilers that it has run."""
+    return sum(os.times()[:4])
+
+
+def first_step(name: str, backend: str, cache: str, core: int) -> float:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-    os.sched_setaffinity(0, cores)
-    torch.set_num_threads(len(cores))
+    os.sched_setaffinity(0, [core])
+    torch.set_num_threads(1)
     function, args, _ = WORKLOADS[name]()
-    start = time.perf_counter()
+    start = processor_seconds()
     out = torch.compile(function, backend=backend)(*args)
     (out[0] if isinstance(out, tuple) else out).backward()
-    return time.perf_counter() - start
+    return processor_seconds() - start
 
 
 def start_times(name: str, warm_rounds: int) -> list[object]:
     """Each first step is in a new process. Each backend has its own cache, empty at first.
 
-    The two run at once on half the cores each, so that a machine's drift affects both alike.
+    The two share one core at the same time, so that changes in its speed affect both alike.
     """
-    cores = sorted(os.sched_getaffinity(0))
-    half = len(cores) // 2
+    core = max(os.sched_getaffinity(0))
     with (
         tempfile.TemporaryDirectory() as stock,
         tempfile.TemporaryDirectory() as ours,
         ThreadPoolExecutor(2) as pool,
     ):
-        sides = [("inductor", stock, cores[:half]), ("fxpasses", ours, cores[-half:])]
+        sides = [("inductor", stock, core), ("fxpasses", ours, core)]
         cold, *warm = (
             list(pool.map(lambda side: in_new_process(first_step, name, *side), sides))
             for _ in range(1 + warm_rounds)
@@ -58,6 +60,8 @@ def small_gpt2(layers: int):
 
 
 def pass_seconds(layers: int) -> float:
+    import fxpasses  # Not above, where it would escape the timing of a first step.
+
     seconds, call = [], fxpasses.Pass.__call__
 
     def timed(*args: object) -> object:
