@@ -11,6 +11,7 @@ from . import _torch
 from .analysis.nodes import outputs, tensor_of
 from .passes.base import Context, Stage
 from .pipeline import Pipeline
+from .raw_indices import make_indices_contiguous
 from .recording import Recorder
 
 Pair = tuple[GraphModule, GraphModule]
@@ -58,6 +59,7 @@ class Hooks:
         forward, backward = split(joint, inputs, **options)
         forward = self.run("split", forward, backward=backward, **facts)
         backward = self.run("split", backward)
+        make_indices_contiguous(backward, self.compiler != "eager")
         if self.recorder:
             self.recorder.after_passes(
                 forward, backward, num_outputs, lambda stock: split(stock, inputs, **options)

@@ -73,6 +73,13 @@ class Builder:
     def contiguous_copy(self, node: Node) -> Node:
         return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
 
+    def with_fixed_strides(self, node: Node) -> Node:
+        """`node`, in a form whose strides Inductor cannot choose anew."""
+        stride = self.stride(node)
+        if _torch.CAN_FORCE_SYMBOLIC_STRIDES or all(isinstance(step, int) for step in stride):
+            return self.call(_torch.inductor_prims.force_stride_order, node, stride)
+        return self.call(aten.as_strided.default, node, self.size(node), stride)
+
     def empty_like(self, node: Node, order: Sequence[int], anchor: Node) -> Node:
         """Memory with the metadata of `node`, laid out in `order`, that waits for `anchor`."""
         size, value = self.size(node), value_of(node)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch.fx import GraphModule
 
-from ... import _torch
 from ...analysis.nodes import tensor_of
 from ...analysis.strides import describe_layout, forbids_view
 from ..builder import Builder
@@ -34,9 +33,7 @@ def pin_operands(graph_module: GraphModule, compiler: str, remark: Callable[...,
             else:
                 continue
             if compiler == "inductor":
-                operand = build.call(
-                    _torch.inductor_prims.force_stride_order, operand, build.stride(operand)
-                )
+                operand = build.with_fixed_strides(operand)
             node.update_arg(0, operand)
             remark(node, reason)
             modified = True
