@@ -46,7 +46,10 @@ class Hooks:
         return graph_module
 
     def inference(self, graph_module: GraphModule) -> GraphModule:
-        return self.run("split", self.run("joint", graph_module))
+        graph_module = self.run("split", self.run("joint", graph_module))
+        # Under `torch.func.grad`, backward's kernels are in such a graph.
+        make_indices_contiguous(graph_module, self.compiler != "eager")
+        return graph_module
 
     def partition(self, joint: GraphModule, inputs: Any, **options: Any) -> Pair:
         split = self.partitioner or _torch.min_cut_partition

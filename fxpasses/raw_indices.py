@@ -15,12 +15,13 @@ KERNELS = (
 )
 
 
-def make_indices_contiguous(backward: GraphModule, may_change_layout: bool) -> None:
-    """Eager's forward always makes them so, but unpacking or rebuilding them may not."""
-    nodes = [n for op in KERNELS for n in backward.graph.find_nodes(op="call_function", target=op)]
+def make_indices_contiguous(graph_module: GraphModule, may_change_layout: bool) -> None:
+    """Eager's forward always makes them so, but after a rewrite Inductor may not."""
+    graph = graph_module.graph
+    nodes = [n for op in KERNELS for n in graph.find_nodes(op="call_function", target=op)]
     for node in nodes:
         build, indices = Builder(node), arguments(node)["indices"]
         copy = build.contiguous_copy(indices)
         reroute([node], indices, build.with_fixed_strides(copy) if may_change_layout else copy)
     if nodes:
-        backward.recompile()
+        graph_module.recompile()

@@ -36,3 +36,12 @@ def test_unpacked_indices_reach_the_kernel_contiguous(case, compiler):
 def test_with_symbolic_sizes():
     function, args = fractional_after_convolution()
     check_backend(function, args, "inductor", dynamic=True)
+
+
+@pytest.mark.inductor
+def test_a_backward_that_is_part_of_a_graph_without_gradients():
+    model, (x,) = fractional_after_convolution()
+    model.requires_grad_(False)
+    gradient = torch.func.grad(lambda x: model(x).sin().sum())
+    actual = torch.compile(gradient, backend="fxpasses")(x.detach())
+    torch.testing.assert_close(actual, gradient(x.detach()), rtol=1e-4, atol=1e-4)
