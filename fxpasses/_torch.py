@@ -11,7 +11,7 @@ import inspect
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -30,9 +30,6 @@ if TORCH < OLDEST_TORCH:
         f"fxpasses needs torch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or newer, "
         f"and found {torch.__version__}"
     )
-
-# Before this, Inductor fails to sort the strides that it is asked to force.
-CAN_FORCE_SYMBOLIC_STRIDES = TORCH >= (2, 13)
 
 SYMBOLS = {
     "ARCHIVE_VERSION": "torch.export.pt2_archive.constants:ARCHIVE_VERSION_VALUE",
@@ -444,6 +441,11 @@ def keep_output_strides(forward: GraphModule, indices: list[int]) -> None:
     """Inductor may lay out a saved tensor as it likes, unless it takes it for a user's output."""
     meta = forward.graph.output_node().meta
     meta["user_visible_output_idxs"] = sorted({*meta.get("user_visible_output_idxs", ()), *indices})
+
+
+def can_force_strides(lengths: Iterable[Any]) -> bool:
+    """Before torch 2.13, Inductor fails to sort the strides to force if they are symbolic."""
+    return TORCH >= (2, 13) or all(isinstance(length, int) for length in lengths)
 
 
 def revise_output_strides(graph_module: GraphModule, index: int, value: torch.Tensor) -> None:

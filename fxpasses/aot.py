@@ -46,10 +46,8 @@ class Hooks:
         return graph_module
 
     def inference(self, graph_module: GraphModule) -> GraphModule:
-        graph_module = self.run("split", self.run("joint", graph_module))
         # Under `torch.func.grad`, backward's kernels are in such a graph.
-        make_indices_contiguous(graph_module, self.compiler != "eager")
-        return graph_module
+        return self._finish_backward(self.run("joint", graph_module))
 
     def partition(self, joint: GraphModule, inputs: Any, **options: Any) -> Pair:
         split = self.partitioner or _torch.min_cut_partition
@@ -61,13 +59,17 @@ class Hooks:
         joint = self.run("joint", joint, weight_indices=weights, **facts)
         forward, backward = split(joint, inputs, **options)
         forward = self.run("split", forward, backward=backward, **facts)
-        backward = self.run("split", backward)
-        make_indices_contiguous(backward, self.compiler != "eager")
+        backward = self._finish_backward(backward)
         if self.recorder:
             self.recorder.after_passes(
                 forward, backward, num_outputs, lambda stock: split(stock, inputs, **options)
             )
         return forward, backward
+
+    def _finish_backward(self, graph_module: GraphModule) -> GraphModule:
+        graph_module = self.run("split", graph_module)
+        make_indices_contiguous(graph_module, may_change_layout=self.compiler != "eager")
+        return graph_module
 
 
 def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> Pair:

@@ -76,7 +76,7 @@ class Builder:
     def with_fixed_strides(self, node: Node) -> Node:
         """`node`, in a form whose strides Inductor cannot choose anew."""
         stride = self.stride(node)
-        if _torch.CAN_FORCE_SYMBOLIC_STRIDES or all(isinstance(step, int) for step in stride):
+        if _torch.can_force_strides(stride):
             return self.call(_torch.inductor_prims.force_stride_order, node, stride)
         return self.call(aten.as_strided.default, node, self.size(node), stride)
 

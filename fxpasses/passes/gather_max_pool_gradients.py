@@ -47,7 +47,7 @@ class GatherMaxPoolGradients(Pass):
 def _compute_once(node: Node, channels_last: bool) -> None:
     """Inductor would repeat the whole gather in each loop that reads it."""
     value, readers = value_of(node), list(node.users)
-    if not (_torch.CAN_FORCE_SYMBOLIC_STRIDES or all(type(n) is int for n in value.shape)):
+    if not _torch.can_force_strides(value.shape):
         return
     order = CHANNELS_LAST if channels_last and value.ndim == 4 else memory_order(value)
     build = Builder(node.next, origin=node)
