@@ -3,7 +3,7 @@
 import torch
 from torch.fx import GraphModule
 
-from .analysis.nodes import arguments
+from .analysis.nodes import arguments, graph_modules
 from .passes.builder import Builder, reroute
 
 aten = torch.ops.aten
@@ -17,11 +17,12 @@ KERNELS = (
 
 def make_indices_contiguous(graph_module: GraphModule, may_change_layout: bool) -> None:
     """Eager's forward always makes them so, but after a rewrite Inductor may not."""
-    graph = graph_module.graph
-    nodes = [n for op in KERNELS for n in graph.find_nodes(op="call_function", target=op)]
-    for node in nodes:
-        build, indices = Builder(node), arguments(node)["indices"]
-        copy = build.contiguous_copy(indices)
-        reroute([node], indices, build.with_fixed_strides(copy) if may_change_layout else copy)
-    if nodes:
-        graph_module.recompile()
+    for module in graph_modules(graph_module):
+        graph = module.graph
+        nodes = [n for op in KERNELS for n in graph.find_nodes(op="call_function", target=op)]
+        for node in nodes:
+            build, indices = Builder(node), arguments(node)["indices"]
+            copy = build.contiguous_copy(indices)
+            reroute([node], indices, build.with_fixed_strides(copy) if may_change_layout else copy)
+        if nodes:
+            module.recompile()

@@ -39,6 +39,18 @@ def test_with_symbolic_sizes():
 
 
 @pytest.mark.inductor
+def test_inside_a_branch():
+    model, (x,) = fractional_after_convolution()
+    model.requires_grad_(False)
+
+    def function(x, flag):
+        return torch.cond(flag, lambda x: model(x).sin(), lambda x: model(x).cos(), (x,))
+
+    args = x, torch.tensor(True)
+    check_backend(function, args, "inductor", reference=lambda x, _: model(x).sin())
+
+
+@pytest.mark.inductor
 def test_a_backward_that_is_part_of_a_graph_without_gradients():
     model, (x,) = fractional_after_convolution()
     model.requires_grad_(False)
