@@ -1,15 +1,15 @@
 """FX graph passes and a torch.compile backend: safe views and less memory saved for backward."""
 
-from .aot import decompositions, partition
 from .backend import Backend
+from .backend.stages import decompositions, partition
 from .errors import FxPassesError, UnsafeRewriteError
 from .explain import explain
 from .exported import apply
-from .guard import safe_views
-from .no_need_buffer import mark_no_need_buffer
 from .passes import ContiguousBeforeView, Pass, PruneSavedInputs, UnsafeView, default_passes
+from .passes.prune_saved_inputs.marks import mark_no_need_buffer
 from .per_sample import clipped_grad_sum, per_sample_grads
 from .report import Report
+from .views import safe_views
 
 __version__ = "0.1.0"
 

@@ -9,15 +9,17 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from . import _torch
-from .analysis.saved import storage_of
-from .aot import Hooks
-from .backend import Backend
-from .collector import collecting_rarely
+from .backend.compilation import Compilation
+from .backend.garbage_collection import collecting_rarely
+from .backend.reporting import compile_and_record
 from .errors import FxPassesError
 from .exported import rewrite
+from .graph.storage import storage_of
+from .passes import pipeline_of
 from .pipeline import PassLike, Pipeline
+from .recording import Places, Recorder
 from .report import GraphReport, Report
-from .rollback import rolled_back
+from .runtime.rollback import rolled_back
 
 
 def explain(
@@ -35,7 +37,7 @@ def explain(
     graphs of compiling the result follow.
     """
     _check_arguments(model_or_program, args, kwargs)
-    pipeline = Pipeline(passes)
+    pipeline = pipeline_of(passes)
     model: Any = model_or_program
     graphs = []
     if isinstance(model_or_program, ExportedProgram | GraphModule):
@@ -47,43 +49,41 @@ def explain(
     new_codes: list[CodeType] = []
     with (
         collecting_rarely(),
-        _torch.scratch_dynamo(new_codes) as isolation,
+        _torch.dynamo.scratch_dynamo(new_codes) as isolation,
         rolled_back(model, args, kwargs) as watch,
     ):
-        backend = _Tracer(pipeline.passes, new_codes, watch)
+        backend = _Tracer(pipeline, new_codes, watch)
         traced = torch.compile(
-            _torch.uncompiled(model), backend=backend, dynamic=dynamic, **isolation
+            _torch.modules.uncompiled(model), backend=backend, dynamic=dynamic, **isolation
         )
         traced(*args or (), **kwargs or {})
-    return Report(graphs + backend.report.graphs)
+    return Report(graphs + backend.graphs)
 
 
-class _Tracer(Backend):
-    """Makes the graphs that Inductor would get. It runs Dynamo's, which is far quicker."""
+class _Tracer:
+    """A backend that makes the graphs which Inductor would get, but runs Dynamo's, for speed."""
+
+    __name__ = "fxpasses"
 
     def __init__(
-        self, passes: Iterable[PassLike], new_codes: list[CodeType], watch: Callable[..., None]
+        self, pipeline: Pipeline, new_codes: list[CodeType], watch: Callable[..., None]
     ) -> None:
-        super().__init__(passes)
-        self._generates_code = False
-        self._new_codes, self._watch = new_codes, watch
+        self.graphs: list[GraphReport] = []
+        self._pipeline, self._new_codes, self._watch = pipeline, new_codes, watch
         self._saved_outputs: set[Any] = set()
+        self._places = Places(lambda tensor: storage_of(tensor) in self._saved_outputs)
 
-    def _compile(
-        self, graph_module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
-    ) -> Callable[..., Any]:
-        code = _torch.compiling_code()
+    def __call__(self, graph_module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        code = _torch.dynamo.compiling_code()
         if code is not None and not _torch.cache_entries(code):
             self._new_codes.append(code)
         self._watch(inputs)
-        return super()._compile(graph_module, inputs, settings)
-
-    def _build(
-        self, graph_module: GraphModule, hooks: Hooks, build: Callable[..., Any]
-    ) -> tuple[Callable[..., Any], GraphModule]:
-        original = _torch.copy_graph_module(graph_module)
-        _, rewritten = super()._build(graph_module, hooks, build)
-        saved = hooks.recorder.saved_outputs if hooks.recorder else []
+        original = _torch.graphs.copy_graph_module(graph_module)
+        recorder = Recorder(self._places.of(graph_module, inputs), is_for_inductor=True)
+        with _torch.dynamo.with_own_errors():
+            compilation = Compilation(self._pipeline, "inductor", {}, inputs, generates_code=False)
+            self.graphs.append(compile_and_record(compilation, graph_module, recorder)[1])
+        saved = recorder.saved_outputs
 
         def run(*args: Any) -> Any:
             results = original.forward(*args)
@@ -91,10 +91,7 @@ class _Tracer(Backend):
             self._saved_outputs.update(storage_of(t) for t in kept if type(t) is torch.Tensor)
             return results
 
-        return run, rewritten
-
-    def _is_saved_by_its_maker(self, tensor: torch.Tensor) -> bool:
-        return storage_of(tensor) in self._saved_outputs
+        return run
 
 
 def _kind(program: object) -> str:

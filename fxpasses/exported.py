@@ -8,9 +8,9 @@ from torch.fx import GraphModule
 
 from . import _torch
 from .errors import FxPassesError
-from .passes.base import STAGES, Context
-from .pipeline import PassLike, Pipeline
-from .recording import saved_in_unsplit
+from .passes import pipeline_of
+from .pipeline import STAGES, PassLike, Pipeline
+from .recording import PassLog, saved_in_unsplit
 from .report import GraphReport
 
 Program = TypeVar("Program", ExportedProgram, GraphModule)
@@ -27,20 +27,19 @@ def apply(program: Program, passes: Iterable[PassLike] | None = None) -> Program
             f"{type(program).__name__}; for a model, use torch.export.export first, or "
             'torch.compile(model, backend="fxpasses")'
         )
-    return rewrite(program, Pipeline(passes))
+    return rewrite(program, pipeline_of(passes))
 
 
 def rewrite(program: Program, pipeline: Pipeline, record: GraphReport | None = None) -> Program:
     original = program.graph_module if isinstance(program, ExportedProgram) else program
-    graph_module = _torch.copy_graph_module(original)
-    context = Context(remarks=record.remarks if record else [])
-    for stage in STAGES:
+    graph_module = _torch.graphs.copy_graph_module(original)
+    for context_type in STAGES.values():
         graph_module = pipeline.run(
-            stage, graph_module, context, record.snapshots if record else None
+            graph_module, context_type(), PassLog(record) if record else None
         )
     if record:
         record.saved_before = saved_in_unsplit(original)
         record.saved_after = saved_in_unsplit(graph_module)
     if isinstance(program, ExportedProgram):
-        return _torch.replace_graph(program, graph_module)
+        return _torch.graphs.replace_graph(program, graph_module)
     return graph_module

@@ -27,7 +27,7 @@ def test_only_one_module_imports_private_torch():
     private = re.compile(r"^\s*(from|import) torch[\w.]*(\._| import _)", re.MULTILINE)
     sources = Path(fxpasses.__file__).parent.rglob("*.py")
     assert [
-        p.name for p in sources if p.name != "_torch.py" and private.search(p.read_text())
+        p.name for p in sources if p.parent.name != "_torch" and private.search(p.read_text())
     ] == []
 
 

@@ -15,10 +15,10 @@ from .. import __version__
 from ..errors import FxPassesError
 from ..explain import explain
 from ..exported import rewrite
-from ..files import check_writable
-from ..passes import default_passes
+from ..passes import default_passes, pipeline_of
 from ..pipeline import Pipeline, name_of
 from ..report import GraphReport
+from ..report.files import check_writable
 from ..report.report import renderer_for
 from . import archive
 from .progress import progress
@@ -78,13 +78,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def _pipeline(options: argparse.Namespace) -> Pipeline:
     if options.passes is None:
-        return Pipeline(None)
+        return pipeline_of(None)
     names = [name for group in options.passes for name in group.replace(",", " ").split()]
     known = [name_of(item) for item in default_passes()]
     for name in names or [""]:
         if name not in known:
             raise FxPassesError(f"unknown pass {name!r}; the passes are {', '.join(known)}")
-    return Pipeline(names)
+    return pipeline_of(names)
 
 
 def _explain(options: argparse.Namespace) -> None:

@@ -6,16 +6,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ..analysis.factors import outer_sum, row_sum
-from ..analysis.listing import operation_name
-from ..analysis.nodes import arguments, outputs, tensor_of, torch_name, value_of
-from .base import Pass, current_context
-from .builder import Builder
+from ..graph.builder import Builder
+from ..graph.factors import outer_sum, row_sum
+from ..graph.listing import operation_name
+from ..graph.meta import KEEP_FACTORS
+from ..graph.nodes import arguments, outputs, tensor_of, torch_name, value_of
+from ..pipeline import JointContext, JointPass
 
 aten = torch.ops.aten
-
-# In the `meta` of a factored gradient that is worth leaving unmultiplied.
-KEEP_FACTORS = "fxpasses_keep_factors"
 
 SAME_VALUES = {aten.clone.default, aten.detach.default, aten.alias.default}
 
@@ -30,7 +28,7 @@ class Product(NamedTuple):
     rows: list[tuple[Node, Node]]
 
 
-class FactorWeightGradients(Pass):
+class FactorWeightGradients(JointPass):
     """Write each returned gradient that is a sum of products as one `outer_sum` or `row_sum`.
 
     Its norm then follows from the factors, and a batch's clipped sum is one product.
@@ -43,12 +41,10 @@ class FactorWeightGradients(Pass):
     operator, as a parametrized weight's does. Such a gradient is computed for each sample.
     """
 
-    stage = "joint"
-
-    def rewrite(self, graph_module: GraphModule) -> bool:
+    def run(self, graph_module: GraphModule, context: JointContext) -> bool:
         graph = graph_module.graph
         results, modified = outputs(graph), False
-        for i in range(current_context().num_forward_outputs or 0, len(results)):
+        for i in range(context.num_forward_outputs or 0, len(results)):
             node, value = results[i], tensor_of(results[i])
             if value is None or value.ndim < 2:
                 continue

@@ -8,20 +8,19 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .. import _torch
-from ..analysis.layout import CHANNELS_LAST, runs_channels_last
-from ..analysis.nodes import value_of
-from ..analysis.strides import inverse_order, memory_order
-from .base import Pass, current_context
-from .builder import Builder, reroute
+from ..graph.builder import Builder, reroute
+from ..graph.meta import GATHERED
+from ..graph.nodes import value_of
+from ..graph.strides import inverse_order, memory_order
+from ..memory.layout import CHANNELS_LAST, runs_channels_last
+from ..pipeline import JointContext, JointPass
 
 aten = torch.ops.aten
 
-# In the `meta` of a gathered gradient: how many windows cover an element.
-META_KEY = "fxpasses_gathered"
 MOST_WINDOWS = 4
 
 
-class GatherMaxPoolGradients(Pass):
+class GatherMaxPoolGradients(JointPass):
     """Let each input element ask the windows that cover it whether it was their maximum.
 
     Inductor scatters instead, into zeros of the input's size, from transposed copies of the
@@ -30,15 +29,13 @@ class GatherMaxPoolGradients(Pass):
     It leaves dilated pooling, and pooling where more than four windows cover an element.
     """
 
-    stage = "joint"
-
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
         return {aten.max_pool2d_with_indices_backward.default: _gather}
 
-    def rewrite(self, graph_module: GraphModule) -> bool:
-        gathered = [node for node in graph_module.graph.nodes if META_KEY in node.meta]
+    def run(self, graph_module: GraphModule, context: JointContext) -> bool:
+        gathered = [node for node in graph_module.graph.nodes if GATHERED in node.meta]
         for node in gathered:
-            if node.meta[META_KEY] > 1 and current_context().compiler == "inductor":
+            if node.meta[GATHERED] > 1 and context.compiler == "inductor":
                 _compute_once(node, runs_channels_last(graph_module))
             self.remark(node, "the gradient is gathered, with no scatter into zeros")
         return bool(gathered)
@@ -47,7 +44,7 @@ class GatherMaxPoolGradients(Pass):
 def _compute_once(node: Node, channels_last: bool) -> None:
     """Inductor would repeat the whole gather in each loop that reads it."""
     value, readers = value_of(node), list(node.users)
-    if not _torch.can_force_strides(value.shape):
+    if not _torch.inductor.can_force_strides(value.shape):
         return
     order = CHANNELS_LAST if channels_last and value.ndim == 4 else memory_order(value)
     build = Builder(node.next, origin=node)
@@ -102,6 +99,6 @@ def _gather(
         terms.append(torch.where(won, aten._unsafe_index(exact, index), 0))
     result = sum(terms[1:], terms[0]).to(gradient.dtype)
     result = result.contiguous(memory_format=_torch.suggest_memory_format(image))
-    if (node := _torch.traced_node(result)) is not None:
-        node.meta[META_KEY] = len(terms)
+    if (node := _torch.tracing.traced_node(result)) is not None:
+        node.meta[GATHERED] = len(terms)
     return result

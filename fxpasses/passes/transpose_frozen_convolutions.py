@@ -8,15 +8,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .. import _torch
-from ..analysis.nodes import arguments, nbytes, per_dimension, tensor_of, value_of
-from ..analysis.saved import view_root
-from .base import Pass
-from .builder import Builder, erase_unused
+from ..graph.builder import Builder, erase_unused
+from ..graph.nodes import arguments, nbytes, per_dimension, tensor_of, value_of
+from ..graph.storage import view_root
+from ..pipeline import JointContext, JointPass
 
 aten = torch.ops.aten
 
 
-class TransposeFrozenConvolutions(Pass):
+class TransposeFrozenConvolutions(JointPass):
     """Write `convolution_backward` as the opposite convolution when the weight is frozen.
 
     The kernel takes the input only to learn its shape, so even a stand-in costs that much
@@ -28,9 +28,7 @@ class TransposeFrozenConvolutions(Pass):
     tensor. `PruneSavedInputs` then puts a stand-in there.
     """
 
-    stage = "joint"
-
-    def rewrite(self, graph_module: GraphModule) -> bool:
+    def run(self, graph_module: GraphModule, context: JointContext) -> bool:
         modified = False
         for node in graph_module.graph.find_nodes(
             op="call_function", target=aten.convolution_backward.default
@@ -44,7 +42,7 @@ class TransposeFrozenConvolutions(Pass):
                 self.remark(node, "the input's shape does not follow from constants", applied=False)
                 continue
             reason = "the weight is frozen, so the gradient is a convolution that needs no input"
-            self._remark(node, reason, about=view_root(call["input"]))
+            self.remark(node, reason, about=view_root(call["input"]))
             _replace(node, call, padding)
             modified = True
         return modified

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from .. import _torch
-from ..analysis.factors import outer_sum
-from ..analysis.nodes import arguments, per_dimension, value_of
-from .base import Pass
-from .builder import Builder, erase_unused
+from ..graph.builder import Builder, erase_unused
+from ..graph.factors import outer_sum
+from ..graph.nodes import arguments, per_dimension, value_of
+from ..pipeline import JointContext, JointPass
 
 aten = torch.ops.aten
 
 
-class UnfoldConvolutionGradients(Pass):
+class UnfoldConvolutionGradients(JointPass):
     """Write the weight gradient of `convolution_backward` as unfold and `bmm`.
 
     Under `vmap` that is one batched product, where the kernel would become a convolution with a
@@ -27,9 +27,7 @@ class UnfoldConvolutionGradients(Pass):
     It declines for complex and for empty tensors.
     """
 
-    stage = "joint"
-
-    def rewrite(self, graph_module: GraphModule) -> bool:
+    def run(self, graph_module: GraphModule, context: JointContext) -> bool:
         modified = False
         for node in graph_module.graph.find_nodes(
             op="call_function", target=aten.convolution_backward.default

@@ -7,10 +7,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .. import _torch
-from ..analysis.nodes import data_users, tensor_of, torch_name, value_of
-from ..analysis.views import ViewCall, as_view_call
-from .base import Pass, current_context
-from .builder import Builder, evaluate
+from ..graph.builder import Builder, evaluate
+from ..graph.nodes import data_users, tensor_of, torch_name, value_of
+from ..graph.views import ViewCall, as_view_call
+from ..pipeline import TracedContext, TracedPass
 
 aten = torch.ops.aten
 
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
 
 
-class UnsafeView(Pass):
+class UnsafeView(TracedPass):
     """Turn the view of a fresh matmul result into `_unsafe_view`.
 
     An in-place operator on a view costs `CopySlices` and `AsStridedBackward` in eager autograd.
@@ -33,9 +33,7 @@ class UnsafeView(Pass):
     AOTAutograd removes in-place operators and Inductor protects only `view` from layout changes.
     """
 
-    stage = "traced"
-
-    def rewrite(self, graph_module: GraphModule) -> bool:
+    def run(self, graph_module: GraphModule, context: TracedContext) -> bool:
         fresh: set[Node] = set()
         modified = False
         for node in list(graph_module.graph.nodes):
@@ -43,20 +41,20 @@ class UnsafeView(Pass):
             if torch_name(node) in MATMULS and "out" not in node.kwargs and _is_dense(node):
                 fresh.add(node)
             elif view is not None and view.base in fresh:
-                if self._may_rewrite(node, view.base):
+                if self._may_rewrite(node, view.base, context):
                     _retarget(view)
                     self.remark(node, f"the view of {view.base.name} is now _unsafe_view")
                     fresh.add(node)
                     modified = True
-            elif _hides_a_view(node, graph_module) and self._may_rewrite(node, None):
+            elif _hides_a_view(node, graph_module) and self._may_rewrite(node, None, context):
                 self.remark(node, "linear now runs in 2-D and ends in _unsafe_view")
                 fresh.add(_flatten_linear(node, graph_module))
                 modified = True
         return modified
 
-    def _may_rewrite(self, node: Node, temporary: Node | None) -> bool:
+    def _may_rewrite(self, node: Node, temporary: Node | None, context: TracedContext) -> bool:
         others = [u.name for u in data_users(temporary) if u is not node] if temporary else []
-        if current_context().compiler is not None:
+        if context.compiler is not None:
             reason = "nothing to gain: a compiled graph has no in-place operators"
         elif temporary is not None and others:
             reason = f"{temporary.name} is shared with {', '.join(others)}"
@@ -88,7 +86,7 @@ def _linear_operands(node: Node, graph_module: GraphModule) -> tuple[Any, Any, A
     if node.op == "call_module":
         module = graph_module.get_submodule(str(node.target))
         # A hook would see the flattened input.
-        if type(module) is not torch.nn.Linear or _torch.has_hooks(module):
+        if type(module) is not torch.nn.Linear or _torch.modules.has_hooks(module):
             return None, None, None
         return given["input"], module.weight, module.bias
     if torch_name(node) != "linear" or "out" in given:
@@ -96,7 +94,11 @@ def _linear_operands(node: Node, graph_module: GraphModule) -> tuple[Any, Any, A
 
     def known(operand: Any) -> Any:
         is_attribute = isinstance(operand, Node) and operand.op == "get_attr"
-        return _torch.attribute(graph_module, operand.target) if is_attribute else value_of(operand)
+        return (
+            _torch.graphs.attribute(graph_module, operand.target)
+            if is_attribute
+            else value_of(operand)
+        )
 
     return given["input"], known(given["weight"]), known(given.get("bias"))
 

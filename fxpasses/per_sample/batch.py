@@ -1,6 +1,8 @@
 """A batch of inputs and targets, as a list of tensors with the samples first."""
 
+import enum
 import functools
+import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import Tensor
 from .. import _torch
 from ..errors import FxPassesError
 
-CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+CONSTANTS = (type(None), int, float, str, torch.dtype, torch.device, numbers.Number, enum.Enum)
 
 
 class Batch:
@@ -42,8 +44,8 @@ class Batch:
 
     @functools.cached_property
     def signature(self) -> Hashable:
-        """All but the size of the batch."""
-        return self.form.key, tuple((t.shape[1:], t.dtype, t.device) for t in self.tensors)
+        """What a sample's tensors look like."""
+        return tuple((t.shape[1:], t.dtype, t.device) for t in self.tensors)
 
     def select(self, samples: Sequence[int]) -> list[Tensor]:
         """Copies, in one layout whatever the batch's is."""
@@ -59,7 +61,6 @@ class Form:
     def __init__(self, leaves: list[Any], structure: Any) -> None:
         self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self._structure = structure
-        self.key = repr((self._leaves, structure))
 
     def filled(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         """The model's args and kwargs, and the target."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from .. import _torch
-from ..analysis.nodes import is_operator, is_random, tensor_of
+from ..graph.nodes import is_operator, is_random, tensor_of
 from .batch import Form
 from .subject import Subject
 
@@ -60,7 +60,7 @@ def make_batchable(graph_module: GraphModule) -> None:
     for node in list(graph.nodes):
         node.target = REPLACEMENTS.get(node.target, node.target)
         if is_operator(node) and (
-            "as_strided" in str(node.target) or not _torch.has_batching_rule(node.target)
+            "as_strided" in str(node.target) or not _torch.operators.has_batching_rule(node.target)
         ):
             # A call of `contiguous` that did nothing is in no trace, but a kernel may need it.
             for operand in node.all_input_nodes:
@@ -91,7 +91,7 @@ def agrees_with_autograd(
         return True
     _, *expected = subject.loss_and_gradients(form, subject.tensors, [t[-1:] for t in chunk])
     with torch.no_grad(), _torch.without_autocast():
-        _, *found = over_samples(graph_module, subject.tensors, [t[-2:] for t in chunk])
+        _, *found = over_samples(graph_module, subject.shared, [t[-2:] for t in chunk])
     error = _norm([ours[-1] - theirs for ours, theirs in zip(found, expected, strict=True)])
     tensors = (tensor for tensor in map(tensor_of, nodes) if tensor is not None)
     eps = max(torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point() or t.is_complex())

@@ -1,6 +1,5 @@
 """The function that takes a chunk of samples, made from one sample's graph."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,67 +8,68 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from .. import _torch
-from ..analysis.nodes import outputs
 from ..backend import default_backend
-from ..collector import collecting_rarely
-from ..passes.base import Context
-from ..passes.factor_weight_gradients import KEEP_FACTORS
-from ..pipeline import Pipeline
-from ..report import GraphReport, Remark
+from ..backend.garbage_collection import collecting_rarely
+from ..graph.meta import KEEP_FACTORS
+from ..graph.nodes import is_random, outputs
+from ..pipeline import JointContext, Pipeline
+from ..recording import PassLog
+from ..report import GraphReport
 from .batch import Form
 from .batchable import agrees_with_autograd, make_batchable, over_samples
 from .clipping import FACTORED, Gradients, Whole
+from .rehearsal import Rehearsal
 from .subject import Subject
 from .tracing import trace, trace_sample
 
 # From the losses, the gradients and any further inputs to a chunk's results.
 Finish = Callable[..., Any]
-# From the subject as it is now, a chunk's tensors and those further inputs to the same.
-Kernel = Callable[[Subject, Sequence[Tensor], Sequence[Tensor]], Any]
+# From the subject as it is now, a chunk's form and tensors, and those further inputs to the same.
+Kernel = Callable[[Subject, Form, Sequence[Tensor], Sequence[Tensor]], Any]
 
 
 @collecting_rarely()
 def build_kernel(
     subject: Subject,
     form: Form,
+    rehearsal: Rehearsal,
     examples: tuple[Sequence[Tensor], Sequence[Tensor]],
     pipeline: Pipeline,
     finish: Finish,
     compiler: str,
-) -> tuple[Kernel, GraphReport]:
-    """`examples` are a chunk's tensors and the further inputs of `finish`."""
+    record: GraphReport,
+) -> Kernel | str:
+    """The kernel, or why there is none. `examples` are a chunk and `finish`'s further inputs."""
     chunk, extras = examples
-    record = GraphReport(f"one sample's gradients of {type(subject.model).__name__}")
-    function: Any = None
-    obstacle = "the batched graph disagrees with autograd"
+    shared = subject.shared
     try:
         graph_module = trace_sample(subject, form, [tensor[:1] for tensor in chunk])
-        context = Context(num_forward_outputs=1, remarks=record.remarks)
-        graph_module = pipeline.run("joint", graph_module, context, record.snapshots)
+        if rehearsal.is_random_in_backward and any(map(is_random, graph_module.graph.nodes)):
+            # A checkpoint rewinds the generator to repeat its dropout, which no trace shows.
+            return "backward draws random numbers, as a checkpoint around dropout does"
+        context = JointContext(num_forward_outputs=1)
+        graph_module = pipeline.run(graph_module, context, PassLog(record))
         make_batchable(graph_module)
-        if agrees_with_autograd(graph_module, subject, form, chunk):
-            batched = _batched(graph_module, len(subject.tensors), len(chunk), finish)
-            with _torch.without_autocast():
-                function = trace(batched, [*subject.tensors, *chunk, *extras])
+        if not agrees_with_autograd(graph_module, subject, form, chunk):
+            return "the batched graph disagrees with autograd"
+        batched = _batched(graph_module, len(shared), len(chunk), finish)
+        with _torch.without_autocast():
+            function: Any = trace(batched, [*shared, *chunk, *extras])
     except RuntimeError as error:
-        if not _torch.cannot_trace(error):
+        if not _torch.tracing.cannot_trace(error):
             raise
-        obstacle = str(error).strip().partition("\n")[0]
-    if function is None:
-        reason = f"samples run one at a time: {obstacle}"
-        record.remarks = [Remark("per_sample", False, reason, "", "", "")]
-        return functools.partial(_one_at_a_time, form, finish), record
+        return str(error).strip().partition("\n")[0]
     function.graph.eliminate_dead_code()
     function.recompile()
     if compiler == "inductor":
         function = torch.compile(function, backend=default_backend, dynamic=False)
 
-    def kernel(subject: Subject, chunk: Sequence[Tensor], extras: Sequence[Tensor]) -> Any:
+    def kernel(subject: Subject, _: Form, chunk: Sequence[Tensor], extras: Sequence[Tensor]) -> Any:
         # The trace has every cast that autocast made.
         with torch.no_grad(), torch.autocast(subject.tensors[0].device.type, enabled=False):
-            return function(*subject.tensors, *chunk, *extras)
+            return function(*subject.shared, *chunk, *extras)
 
-    return kernel, record
+    return kernel
 
 
 def _batched(
@@ -96,8 +96,8 @@ def _batched(
     return function
 
 
-def _one_at_a_time(
-    form: Form, finish: Finish, subject: Subject, chunk: Sequence[Tensor], extras: Sequence[Tensor]
+def one_at_a_time(
+    finish: Finish, subject: Subject, form: Form, chunk: Sequence[Tensor], extras: Sequence[Tensor]
 ) -> Any:
     samples = zip(*(tensor.split(1) for tensor in chunk), strict=True)
     results = [subject.loss_and_gradients(form, subject.tensors, sample) for sample in samples]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..analysis.factors import outer_sum, row_sum
+from ..graph.factors import outer_sum, row_sum
 
 # Narrower products than this run far below a processor's speed.
 SMALLEST_BLOCK = 32

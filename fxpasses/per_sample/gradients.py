@@ -2,24 +2,28 @@
 
 import math
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..analysis.saved import storage_of
-from ..backend import check_compiler
+from ..backend.options import check_compiler
 from ..errors import FxPassesError
+from ..graph.storage import storage_of
 from ..passes.factor_weight_gradients import FactorWeightGradients
 from ..passes.unfold_convolution_gradients import UnfoldConvolutionGradients
 from ..pipeline import Pipeline
 from ..report import Report
 from .batch import Batch
-from .chunks import Kernel, build_kernel
+from .chunks import Finish
 from .clipping import Gradients, Whole, clipped_sums, safe_bound, widened
-from .refusals import check_samples_are_independent
+from .kernels import Kernels
+from .precision import full_precision_matmuls
 from .subject import LossFunction, Subject
+
+# From the indices of some samples, and further inputs, to their chunk's results.
+OnChunk = Callable[..., Any]
 
 
 class Options(NamedTuple):
@@ -28,11 +32,22 @@ class Options(NamedTuple):
     compiler: str
 
 
-class _OverChunks:
-    _pipeline: Pipeline
+# From the subject, the batch and its chunks to each chunk's losses and a result for each parameter.
+Walk = Callable[[Subject, Batch, list[list[int]]], tuple[list[Tensor], list[Tensor]]]
 
-    def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, options: Options) -> None:
-        return_loss, chunk_size, compiler = options
+
+class _Chunker:
+    """Cuts a batch into chunks, and runs a kernel on each."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        loss_fn: LossFunction,
+        options: Options,
+        pipeline: Pipeline,
+        finish: Finish,
+    ) -> None:
+        self._return_loss, chunk_size, compiler = options
         if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
             raise FxPassesError(f"model must be a plain nn.Module, not {type(model).__name__}")
         if not callable(loss_fn):
@@ -40,77 +55,77 @@ class _OverChunks:
         if not isinstance(chunk_size, int) or chunk_size < 1:
             raise FxPassesError(f"chunk_size must be a whole number above 0, not {chunk_size!r}")
         check_compiler(compiler)
-        self._model, self._loss_fn, self._return_loss = model, loss_fn, return_loss
-        self._chunk_size, self._compiler = chunk_size, compiler
-        self._kernels: dict[Hashable, Kernel] = {}
+        self._model, self._loss_fn, self.size = model, loss_fn, chunk_size
         self.report = Report()
+        self._kernels = Kernels(pipeline, finish, compiler, self.report)
 
-    def __call__(self, inputs: Any, target: Any = None) -> Any:
+    def run(
+        self, walk: Walk, inputs: Any, target: Any, among: Collection[Tensor] | None = None
+    ) -> Any:
         with torch.inference_mode(False):
-            batch, subject = Batch(inputs, target), Subject(self._model, self._loss_fn)
-            starts = range(0, batch.size, self._chunk_size)
-            chunks = [list(range(i, min(i + self._chunk_size, batch.size))) for i in starts]
-            losses, gradients = self._run(subject, batch, chunks)
+            batch, subject = Batch(inputs, target), Subject(self._model, self._loss_fn, among)
+            starts = range(0, batch.size, self.size)
+            chunks = [list(range(i, min(i + self.size, batch.size))) for i in starts]
+            losses, gradients = walk(subject, batch, chunks)
         by_name = dict(zip(subject.names, gradients, strict=True))
         if not self._return_loss:
             return by_name
         return by_name, torch.cat(losses) if losses else subject.trained[0].new_zeros(0)
 
-    def _run(
-        self, subject: Subject, batch: Batch, chunks: list[list[int]]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Each chunk's losses, and a result for each parameter."""
-        raise NotImplementedError
+    def runner(self, subject: Subject, batch: Batch) -> OnChunk:
+        """The kernel is looked up once for a call, and not at all for an empty batch."""
+        kernel = None
 
-    @staticmethod
-    def _finish(losses: Tensor, parts: Sequence[Any], *extras: Tensor) -> Any:
-        raise NotImplementedError
+        def on_chunk(samples: list[int], *extras: Tensor) -> Any:
+            nonlocal kernel
+            # Padding repeats a real sample, as zeros could give NaN.
+            chunk = batch.select(samples + samples[:1] * (self.size - len(samples)))
+            kernel = kernel or self._kernels.find(subject, batch, (chunk, extras))
+            return kernel(subject, batch.form, chunk, extras)
 
-    def _on_chunk(self, subject: Subject, batch: Batch, samples: list[int], *extras: Tensor) -> Any:
-        # Padding repeats a real sample, as zeros could give NaN.
-        chunk = batch.select(samples + samples[:1] * (self._chunk_size - len(samples)))
-        key = subject.signature, batch.signature
-        if key not in self._kernels:
-            check_samples_are_independent(subject, batch)
-            self._kernels[key], record = build_kernel(
-                subject, batch.form, (chunk, extras), self._pipeline, self._finish, self._compiler
-            )
-            self.report.graphs.append(record)
-        return self._kernels[key](subject, chunk, extras)
+        return on_chunk
 
 
-class PerSample(_OverChunks):
+class PerSample:
     """What `per_sample_grads` returns. `report` has the passes' remarks."""
 
-    _pipeline = Pipeline([UnfoldConvolutionGradients()])
+    def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, options: Options) -> None:
+        pipeline = Pipeline([UnfoldConvolutionGradients()])
+        self._chunker = _Chunker(model, loss_fn, options, pipeline, _whole_gradients)
+        self.report = self._chunker.report
 
-    @staticmethod
-    def _finish(losses: Tensor, parts: Sequence[Whole], *extras: Tensor) -> Any:
-        return losses, [part.gradients for part in parts]
+    def __call__(self, inputs: Any, target: Any = None) -> Any:
+        return self._chunker.run(self._walk, inputs, target)
 
-    def _run(
+    def _walk(
         self, subject: Subject, batch: Batch, chunks: list[list[int]]
     ) -> tuple[list[Tensor], list[Tensor]]:
         results = [weight.new_empty(batch.size, *weight.shape) for weight in subject.trained]
-        all_losses = []
+        all_losses, on_chunk = [], self._chunker.runner(subject, batch)
         for samples in chunks:
-            losses, gradients = self._on_chunk(subject, batch, samples)
+            losses, gradients = on_chunk(samples)
             all_losses.append(losses[: len(samples)])
             for result, gradient in zip(results, gradients, strict=True):
                 result[samples[0] : samples[-1] + 1] = gradient[: len(samples)]
         return all_losses, results
 
 
-class ClippedSum(_OverChunks):
+class ClippedSum:
     """What `clipped_grad_sum` returns. `report` has the passes' remarks."""
-
-    _pipeline = Pipeline([UnfoldConvolutionGradients(), FactorWeightGradients()])
 
     def __init__(
         self, model: torch.nn.Module, loss_fn: LossFunction, max_norm: float, options: Options
     ) -> None:
-        super().__init__(model, loss_fn, options)
+        pipeline = Pipeline([UnfoldConvolutionGradients(), FactorWeightGradients()])
+        self._chunker = _Chunker(model, loss_fn, options, pipeline, _norms_and_sums)
+        self.report = self._chunker.report
         self._set_max_norm(max_norm)
+
+    def __call__(self, inputs: Any, target: Any = None) -> Any:
+        return self._for_parameters(None, inputs, target)
+
+    def _for_parameters(self, among: Collection[Tensor] | None, inputs: Any, target: Any) -> Any:
+        return self._chunker.run(self._walk, inputs, target, among)
 
     def _set_max_norm(self, max_norm: object) -> None:
         if isinstance(max_norm, Tensor) and max_norm.numel() == 1:
@@ -119,11 +134,9 @@ class ClippedSum(_OverChunks):
             raise FxPassesError(f"max_norm must be a number above 0, not {max_norm!r}")
         self._max_norm = float(max_norm)
 
-    @staticmethod
-    def _finish(losses: Tensor, parts: Sequence[Gradients], *extras: Tensor) -> Any:
-        return losses, *clipped_sums(parts, *extras)
-
-    def _run(
+    # In TF32 a norm can fall short and a sum overshoot, by far more than the bound allows for.
+    @full_precision_matmuls()
+    def _walk(
         self, subject: Subject, batch: Batch, chunks: list[list[int]]
     ) -> tuple[list[Tensor], list[Tensor]]:
         weights = subject.trained
@@ -133,8 +146,9 @@ class ClippedSum(_OverChunks):
         max_norm = torch.tensor(bound, dtype=dtype, device=weights[0].device)
         all_losses: list[Tensor] = []
         totals: list[Tensor] = []
+        on_chunk = self._chunker.runner(subject, batch)
         for samples in chunks:
-            losses, sums = self._finite_sums(subject, batch, samples, max_norm)
+            losses, sums = self._finite_sums(on_chunk, samples, max_norm)
             all_losses.append(losses)
             for total, part in zip(totals, sums, strict=False):
                 total.add_(part)
@@ -145,13 +159,13 @@ class ClippedSum(_OverChunks):
         return all_losses, [total.to(weight.dtype).contiguous() for total, weight in pairs]
 
     def _finite_sums(
-        self, subject: Subject, batch: Batch, samples: list[int], max_norm: Tensor
+        self, on_chunk: OnChunk, samples: list[int], max_norm: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         """The samples' losses, and their clipped sum. The sum is empty if no sample counts."""
         first_losses = None
         while samples:
-            counted = torch.arange(self._chunk_size, device=max_norm.device) < len(samples)
-            losses, norms, sums = self._on_chunk(subject, batch, samples, counted, max_norm)
+            counted = torch.arange(self._chunker.size, device=max_norm.device) < len(samples)
+            losses, norms, sums = on_chunk(samples, counted, max_norm)
             first_losses = losses[: len(samples)] if first_losses is None else first_losses
             is_finite = norms.isfinite().tolist()
             if all(is_finite):
@@ -161,6 +175,14 @@ class ClippedSum(_OverChunks):
             samples = [sample for sample, keep in zip(samples, is_finite, strict=False) if keep]
         assert first_losses is not None
         return first_losses, []
+
+
+def _whole_gradients(losses: Tensor, parts: Sequence[Whole]) -> Any:
+    return losses, [part.gradients for part in parts]
+
+
+def _norms_and_sums(losses: Tensor, parts: Sequence[Gradients], *extras: Tensor) -> Any:
+    return losses, *clipped_sums(parts, *extras)
 
 
 def _unshared(tensors: list[Tensor]) -> list[Tensor]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..analysis.saved import storage_of
 from ..errors import UnsafeRewriteError
-from ..rollback import WriteWatcher
+from ..graph.storage import storage_of
+from ..runtime.rollback import WriteWatcher
 from .batch import Batch
 from .subject import Subject
 
@@ -27,8 +27,12 @@ def check_samples_are_independent(subject: Subject, batch: Batch) -> None:
     # A model that is written for a batch of one cannot mix samples. Any other fault shows below.
     with contextlib.suppress(RuntimeError, ValueError, AssertionError):
         _refuse_mixing(_run(subject, batch, twice), _run(subject, batch, unlike))
+    check_model_is_unchanged(subject, batch)
+
+
+def check_model_is_unchanged(subject: Subject, batch: Batch) -> None:
     with _Watch(subject).watching():
-        subject.loss(batch.form, first)
+        subject.loss(batch.form, batch.select([0]))
 
 
 def _beside_another(pair: Tensor) -> Tensor:

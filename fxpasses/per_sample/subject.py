@@ -1,8 +1,7 @@
 """The model and its loss, as a function of their tensors."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,55 +9,55 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..errors import FxPassesError
-from ..rollback import attributes_restored
-from .batch import CONSTANTS, Form
+from ..runtime.rollback import attributes_restored
+from .backward import check_hooks, gradients_of
+from .batch import Form
+from .wrappers import bypass_wrappers, check_batch_is_first
 
 LossFunction = Callable[[Any, Any], Tensor]
-
-# Their hooks move or watch tensors for an ordinary backward, and compute nothing.
-BYPASSED_HOOKS = ("torch.distributed.fsdp", "opacus")
 
 
 class Subject:
     """The model as it is now. A sharded parameter is gathered, which is a collective."""
 
-    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFunction, among: Collection[Tensor] | None = None
+    ) -> None:
+        """Parameters that are not `among` those given count as frozen."""
+        check_batch_is_first(model)
         self.model, self.loss_fn = model, loss_fn
-        # A loss that is a module has weights and settings to follow too.
+        # A loss that is a module has weights to follow too.
         self.root = nn.ModuleDict({"model": model})
         if isinstance(loss_fn, nn.Module):
             self.root["loss_fn"] = loss_fn
         tensors: dict[str, Tensor] = dict(self.root.named_parameters())
         if any(map(nn.parameter.is_lazy, tensors.values())):
             raise FxPassesError("the model has lazy parameters; run it once first")
-        self.names = [name for name, p in model.named_parameters() if p.requires_grad]
+        self.names = [
+            name
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and (among is None or parameter in among)
+        ]
         if not self.names:
             raise FxPassesError("the model has no parameter that requires a gradient")
         tensors = {f"model.{name}": tensors[f"model.{name}"] for name in self.names} | tensors
         tensors.update(self.root.named_buffers())
-        self._settings: list[object] = []
-        for path, module in self.root.named_modules():
-            for name, value in vars(module).items():
-                if isinstance(value, Tensor):
-                    tensors[f"{path}.{name}"] = value
-                elif isinstance(value, CONSTANTS) and not name.startswith("_"):
-                    self._settings.append(value)
-            self._settings.append((type(module), _torch.forward_hook_ids(module)))
         self._paths = list(tensors)
         self._parameters = list(tensors.values())[: len(self.names)]
+        for name, parameter in zip(self.names, self._parameters, strict=True):
+            check_hooks(name, parameter)
         self.tensors = [_whole(tensor.detach()) for tensor in tensors.values()]
+        # Tensors that it reads from attributes, containers or closures, as a rehearsal found them.
+        self.outside: dict[Hashable, Tensor] = {}
 
     @property
     def trained(self) -> list[Tensor]:
         return self.tensors[: len(self.names)]
 
-    @functools.cached_property
-    def signature(self) -> Hashable:
-        """All that a trace depends on, but for the tensors' values."""
-        layouts = tuple((t.shape, t.stride(), t.dtype, t.device) for t in self.tensors)
-        device = self.tensors[0].device.type
-        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        return len(self.names), tuple(self._paths), layouts, repr(self._settings), autocast
+    @property
+    def shared(self) -> list[Tensor]:
+        """A graph's inputs that are the same for every sample."""
+        return [*self.tensors, *(tensor.detach() for tensor in self.outside.values())]
 
     @contextlib.contextmanager
     def using(self, tensors: Sequence[Tensor]) -> Iterator[None]:
@@ -68,17 +67,19 @@ class Subject:
             torch.compiler.set_stance("force_eager"),
             _torch.reparametrized(self.root, dict(zip(self._paths, tensors, strict=True)), True),
         ):
-            for module in self.root.modules():
-                _torch.remove_hooks(module, BYPASSED_HOOKS)
-            yield
+            bypass_wrappers(self.root)
+            # A cast that autocast has cached would belong to another run.
+            torch.clear_autocast_cache()
+            try:
+                yield
+            finally:
+                torch.clear_autocast_cache()
 
     def output(self, form: Form, samples: Sequence[Tensor]) -> tuple[Any, Any]:
         """The model's output and the target."""
         # The model may write to its input.
         args, kwargs, target = form.filled([sample.clone() for sample in samples])
-        is_ddp = isinstance(self.model, nn.parallel.DistributedDataParallel)
-        forward: Any = self.model.module if is_ddp else self.model
-        return forward(*args, **kwargs), target
+        return self.model(*args, **kwargs), target
 
     def loss(self, form: Form, sample: Sequence[Tensor]) -> Tensor:
         loss = self.loss_fn(*self.output(form, sample))
@@ -98,12 +99,7 @@ class Subject:
             if not loss.requires_grad:
                 raise FxPassesError("the loss does not depend on any trained parameter")
             with torch.autocast(loss.device.type, enabled=False):
-                # A list or a closure may hold a parameter itself, where `using` does not reach.
-                found = torch.autograd.grad(loss, [*trained, *self._parameters], allow_unused=True)
-        gradients = []
-        for i, weight in enumerate(trained):
-            parts = [part.to_dense() for part in found[i::count] if part is not None]
-            gradients.append(sum(parts[1:], parts[0]) if parts else torch.zeros_like(weight))
+                gradients = gradients_of(loss, trained, self._parameters, self.outside.values())
         return loss.detach(), *gradients
 
 

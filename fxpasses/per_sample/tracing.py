@@ -9,9 +9,10 @@ from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import _torch
-from ..analysis.nodes import outputs
+from ..graph.nodes import outputs
 from .batch import Form
 from .decompositions import decompositions
+from .rehearsal import place_of
 from .subject import Subject
 
 
@@ -30,21 +31,45 @@ def trace(
 
 
 def trace_sample(subject: Subject, form: Form, sample: Sequence[Tensor]) -> GraphModule:
-    """A graph from the subject's tensors and a batch of one to the loss and the gradients."""
-    count, inputs = len(subject.tensors), [*subject.tensors, *sample]
+    """A graph from `subject.shared` and a batch of one to the loss and the gradients."""
+    shared = subject.shared
+    inputs = [*shared, *sample]
 
     def step(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return subject.loss_and_gradients(form, tensors[:count], tensors[count:])
+        return subject.loss_and_gradients(
+            form, tensors[: len(subject.tensors)], tensors[len(shared) :]
+        )
 
     # Fused attention and recurrent kernels would run one sample at a time under `vmap`.
-    with sdpa_kernel(SDPBackend.MATH), _torch.without_fused_recurrence():
+    with sdpa_kernel(SDPBackend.MATH), _torch.tracing.without_fused_recurrence():
         traced = trace(step, inputs)
+    _read_outside_tensors_from_inputs(traced, subject)
     with _torch.without_autocast():
         graph_module = trace(torch.func.functionalize(traced), inputs, decompositions())
     graph_module.graph.eliminate_dead_code()
     _name_modules(graph_module, subject)
     graph_module.recompile()
     return graph_module
+
+
+def _read_outside_tensors_from_inputs(graph_module: GraphModule, subject: Subject) -> None:
+    """So that a name which is bound to another tensor is followed, without a new graph."""
+    graph = graph_module.graph
+    placeholders = graph.find_nodes(op="placeholder")[len(subject.tensors) :]
+    inputs = dict(zip(subject.outside, placeholders, strict=False))
+    for node in graph.find_nodes(op="get_attr"):
+        value = _torch.graphs.attribute(graph_module, node.target)
+        if not isinstance(value, Tensor):
+            continue
+        if all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users):
+            # Its values are part of the rehearsal, but it may share memory with a NumPy array.
+            setattr(graph_module, node.target, value.clone())
+        elif place_of(value) in inputs:
+            node.replace_all_uses_with(inputs[place_of(value)])
+            graph.erase_node(node)
+        else:
+            raise NotImplementedError("it reads a tensor that a graph cannot follow")
+    graph_module.recompile()
 
 
 def _name_modules(graph_module: GraphModule, subject: Subject) -> None:

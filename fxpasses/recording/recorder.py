@@ -3,58 +3,68 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
 from torch.fx import GraphModule, Node
 
 from .. import _torch
-from ..analysis.nodes import outputs, tensor_of
-from ..analysis.saved import REBUILT, gradient_nodes, saved_by_forward, view_root
+from ..graph.halves import gradient_nodes, saved_by_forward
+from ..graph.nodes import outputs, tensor_of
+from ..graph.storage import view_root
+from ..passes.keep_lower_peak import KeepLowerPeak
+from ..passes.recompute_cheap_activations import REBUILT
+from ..pipeline import Context, JointContext, name_of
+from ..pipeline.base import is_builtin
 from ..report import GraphReport, SavedTensor
 from ..report.data import KEPT
+from .pass_log import PassLog
+from .places import Place
 from .usage import Usage, row_of, usage_of
 
 # What tells a tensor in two traces of one program, whose nodes are numbered differently.
 Identity = tuple[str, ...]
 
 
-@dataclass
-class Recorder:
+class Recorder(PassLog):
     """Nested regions are split first, so the outermost graph has the last word."""
 
-    activations: Collection[int]  # The inputs that an earlier graph computed.
-    is_for_inductor: bool
-    compares: bool = True  # Whether to measure the graph without the passes too.
-    record: GraphReport = field(default_factory=lambda: GraphReport(""))
-    traced_passes: list[str] = field(default_factory=list)  # Those that changed Dynamo's graph.
-    stock: Usage = field(default_factory=Usage)
-    ours: Usage = field(default_factory=Usage)
-    saved_outputs: list[int | None] = field(default_factory=list)  # Among Dynamo's outputs.
-    _joint: dict[str, Identity] = field(default_factory=dict)
-    _untouched: GraphModule | None = None
-    _rebuilt: set[Identity] = field(default_factory=set)
+    def __init__(self, place: Place, is_for_inductor: bool) -> None:
+        super().__init__(GraphReport(""))
+        self.place, self.is_for_inductor = place, is_for_inductor
+        self.saw_joint_stage = False
+        # After a user's pass on Dynamo's graph, stock's figures take a trace of their own.
+        self.lost_stocks_graph = False
+        self.stock = self.ours = Usage()
+        self.saved_outputs: list[int | None] = []  # Among Dynamo's outputs.
+        self._traced_passes: list[str] = []  # Those that changed Dynamo's graph.
+        self._joint: dict[str, Identity] = {}
+        self._rebuilt: set[Identity] = set()
 
-    def before_passes(self, joint: GraphModule) -> None:
-        if self.compares:
-            self._joint = _identities(joint.graph.nodes)
-            self._untouched = None if self.traced_passes else _torch.copy_graph_module(joint)
+    def stage_starts(self, context: Context) -> None:
+        super().stage_starts(context)
+        if isinstance(context, JointContext) and context.root is not None:
+            self.saw_joint_stage = True
+            self._joint = _identities(context.root.graph.nodes) if context.stock else {}
 
-    def after_passes(
-        self,
-        forward: GraphModule,
-        backward: GraphModule,
-        num_outputs: int,
-        split: Callable[[GraphModule], tuple[GraphModule, GraphModule]],
-    ) -> None:
-        if self._untouched is not None:
-            with _torch.on_this_rank_alone():
-                self.stock = self._usage(*split(self._untouched), num_outputs)
-            self._untouched = None
-        self.ours = self._usage(forward, backward, num_outputs)
+    def pass_ran(self, item: object, modified: bool, context: Context) -> None:
+        super().pass_ran(item, modified, context)
+        if modified and context.stage == "traced":
+            self._traced_passes.append(name_of(item))
+            self.lost_stocks_graph |= not is_builtin(item)
+        elif isinstance(item, KeepLowerPeak) and modified and context.root is not None:
+            names = {node.name for node in context.root.graph.nodes}
+            self._joint = {name: known for name, known in self._joint.items() if name in names}
+
+    def was_split(self, forward: GraphModule, backward: GraphModule, context: JointContext) -> None:
+        assert context.stock is not None
+        num_outputs = context.stock.num_outputs
+        self.stock, self.ours = (
+            usage_of(pair, num_outputs, self.place, self.is_for_inductor)
+            for pair in (context.stock.pair, (forward, backward))
+        )
         saved = set(saved_by_forward(forward, num_outputs))
         results = zip(
-            _torch.user_output_indices(forward.graph), outputs(forward.graph), strict=False
+            _torch.tracing.user_output_indices(forward.graph), outputs(forward.graph), strict=False
         )
         self.saved_outputs = [
             i for i, n in results if isinstance(n, Node) and view_root(n) in saved
@@ -74,19 +84,16 @@ class Recorder:
             live_after=self.ours.live,
         )
 
-    def _usage(self, forward: GraphModule, backward: GraphModule, num_outputs: int) -> Usage:
-        return usage_of(forward, backward, num_outputs, self.activations, self.is_for_inductor)
-
     def _with_fates(
         self, before: Sequence[SavedTensor], after: Sequence[SavedTensor]
     ) -> list[SavedTensor]:
         fates = dict.fromkeys(self._joint.values(), "backward reads something smaller, or nothing")
         fates |= dict.fromkeys(self._rebuilt, REBUILT)
         for remark in reversed(self.record.remarks):
-            is_traced = remark.pass_name in self.traced_passes  # Its names are another graph's.
+            is_traced = remark.pass_name in self._traced_passes  # Its names are another graph's.
             if remark.applied and not is_traced and remark.node in self._joint:
                 fates[self._joint[remark.node]] = remark.reason
-        never_made = f"never made, after {' and '.join(self.traced_passes)}"
+        never_made = f"never made, after {' and '.join(self._traced_passes)}"
         unmatched = Counter(map(_identity, after))
         rows = []
         for row in before:

@@ -7,23 +7,24 @@ from typing import NamedTuple
 from torch.fx import GraphModule, Node
 
 from .. import _torch
-from ..analysis.layout import copied_inputs
-from ..analysis.listing import dtype_name, operation_name
-from ..analysis.liveness import live_bytes
-from ..analysis.nodes import example_sizes, nbytes, outputs, tensor_of, value_of
-from ..analysis.saved import (
-    WHY_SAVED,
+from ..graph.halves import (
     first_reader,
     gradient_nodes,
     gradient_reader,
-    is_tangent,
     saved_by_forward,
     saved_in_joint,
-    view_root,
-    with_views,
 )
-from ..analysis.source import module_of, source_of
+from ..graph.listing import dtype_name, operation_name
+from ..graph.meta import WHY_SAVED
+from ..graph.nodes import example_sizes, nbytes, value_of
+from ..graph.source import module_of, source_of
+from ..graph.storage import view_root, with_views
+from ..memory.live_bytes import estimate
+from ..memory.step import Step, split_step
+from ..memory.stock import Pair
+from ..memory.tags import PRIVATE_COPY
 from ..report import SavedTensor, Timeline
+from .places import Place
 
 POINTS_IN_A_HALF = 240
 
@@ -34,42 +35,32 @@ class Usage(NamedTuple):
     live: Timeline = Timeline()
 
 
-def usage_of(
-    forward: GraphModule,
-    backward: GraphModule,
-    num_outputs: int,
-    activations: Collection[int],
-    is_for_inductor: bool,
-) -> Usage:
-    """`activations` are the inputs that an earlier graph computed."""
-    inputs = backward.graph.find_nodes(op="placeholder")
-    by_name = {node.name: node for node in inputs}
-    gradients = gradient_nodes(backward.graph)
-    copied = copied_inputs(forward) if is_for_inductor else set()
-    results = outputs(forward.graph)
-    returned = {view_root(node) for node in results[:num_outputs] if isinstance(node, Node)}
+def usage_of(pair: Pair, num_outputs: int, place: Place, is_for_inductor: bool) -> Usage:
+    forward, backward = pair
+    step = split_step(
+        *(forward, backward, num_outputs),
+        is_for_inductor=is_for_inductor,
+        activations=place.activations,
+        caller_holds_outputs=place.ends_forward,
+    )
+    by_name = {node.name: node for node in step.saved}
+    gradients, relaid = gradient_nodes(backward.graph), step.saved_relaid
+    returned = {view_root(node) for node in step.outputs}
     saved, copies = [], []
-    held_by_forward: dict[Node, int] = {}
-    held = {n: nbytes(value_of(n)) for n in inputs if is_tangent(n) and tensor_of(n) is not None}
     for node in saved_by_forward(forward, num_outputs):
-        is_activation = node.op == "call_function" or _input_index(node) in activations
-        if not (is_activation or node in copied):
+        is_activation = node.op == "call_function" or node in step.activations
+        if not (is_activation or node in relaid):
             continue
         received = [by_name[view.name] for view in with_views(node) if view.name in by_name]
         reader = gradient_reader(received, gradients)
-        if is_activation:
+        if node.meta.get(WHY_SAVED) == PRIVATE_COPY and _is_from_caller(node, step):
+            copies.append(row_of(node, reader, _why_saved(node, returned)))
+        elif is_activation:
             saved.append(row_of(node, reader, _why_saved(node, returned)))
         else:
             copies.append(row_of(node, reader, "Inductor's channels-last copy of an input"))
-        held.update((twin, nbytes(value_of(node))) for twin in received[:1])
-        if node.op == "placeholder":
-            held_by_forward[node] = nbytes(value_of(node))
-    repeated = {node for node in backward.graph.nodes if node not in gradients}
-    live = Timeline(
-        _thinned(live_bytes(forward.graph, held_by_forward, copied=copied)),
-        _thinned(live_bytes(backward.graph, held, repeated=repeated)),
-    )
-    return Usage(saved, copies, live)
+    live = estimate(step)
+    return Usage(saved, copies, Timeline(_thinned(live.forward), _thinned(live.backward)))
 
 
 def saved_in_unsplit(graph_module: GraphModule) -> list[SavedTensor]:
@@ -95,6 +86,11 @@ def row_of(node: Node, reader: Node | None = None, fate: str = "") -> SavedTenso
     )
 
 
+def _is_from_caller(copy: Node, step: Step) -> bool:
+    original = view_root(copy.all_input_nodes[0])
+    return original.op == "placeholder" and original not in step.activations
+
+
 def _why_saved(node: Node, returned: Collection[Node]) -> str:
     if node.op == "placeholder":
         return "an earlier graph made it, so this one cannot rebuild it"
@@ -104,14 +100,11 @@ def _why_saved(node: Node, returned: Collection[Node]) -> str:
 
 
 def _thinned(totals: list[int]) -> tuple[int, ...]:
-    """Fewer points, which keep the peaks."""
-    count = min(len(totals), POINTS_IN_A_HALF)
-    edges = [i * len(totals) // count for i in range(count + 1)]
-    return tuple(max(totals[start:stop]) for start, stop in itertools.pairwise(edges))
-
-
-def _input_index(node: Node) -> int | None:
-    return getattr(node.meta.get("desc"), "idx", None)
+    """Fewer points, which keep the peaks and what is left at the end."""
+    *during, left = totals
+    count = min(len(during), POINTS_IN_A_HALF - 1)
+    edges = [i * len(during) // count for i in range(count + 1)]
+    return *(max(during[start:stop]) for start, stop in itertools.pairwise(edges)), left
 
 
 def _backward_name(node: Node) -> str:

@@ -2,19 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from ..pipeline import Remark
+
 KEPT = "kept"
-
-
-@dataclass(frozen=True)
-class Remark:
-    """One rewrite that a pass made or declined."""
-
-    pass_name: str
-    applied: bool
-    reason: str
-    source: str  # "file.py:12", or empty if the graph does not say
-    module: str  # as in `named_modules`
-    node: str
 
 
 @dataclass(frozen=True)
@@ -60,7 +50,7 @@ class GraphReport:
     saved_before: list[SavedTensor] = field(default_factory=list)
     saved_after: list[SavedTensor] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
-    # Inductor's channels-last copies of weights and inputs, which are saved but in no graph.
+    # Copies of weights and inputs: private ones, and those that Inductor lays out channels-last.
     copies_before: list[SavedTensor] = field(default_factory=list)
     copies_after: list[SavedTensor] = field(default_factory=list)
     live_before: Timeline = Timeline()

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import FxPassesError
-from ..files import write_atomically
 from . import html, json_format, summary, text
 from .data import GraphReport, Remark
+from .files import write_atomically
 
 RENDERERS: dict[str, Callable[[list[GraphReport]], str]] = {
     ".txt": functools.partial(text.render, full=True),
@@ -40,13 +40,23 @@ class Report:
 
     @property
     def held_bytes_before(self) -> int:
-        """`saved_bytes_before`, and the copies that Inductor saves in a layout of its own."""
+        """`saved_bytes_before`, and the copies of weights and inputs that are saved."""
         return summary.totals(self.graphs).held.before
 
     @property
     def held_bytes_after(self) -> int:
         """The same with the passes."""
         return summary.totals(self.graphs).held.after
+
+    @property
+    def peak_bytes_before(self) -> int:
+        """The estimated most that a forward and backward would allocate without the passes."""
+        return summary.totals(self.graphs).peak.before
+
+    @property
+    def peak_bytes_after(self) -> int:
+        """The same with the passes."""
+        return summary.totals(self.graphs).peak.after
 
     def format(self, *, graphs: bool = False, full: bool = False) -> str:
         """The report as text that fits the terminal, or with `full` every row of it.

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from ..memory.live_bytes import across_graphs
 from .data import GraphReport, SavedTensor, Timeline
 from .folding import layer_pattern
 
@@ -71,7 +72,7 @@ def headline(graphs: Sequence[GraphReport]) -> list[str]:
         f"Saved for backward: {saved}. "
         f"Rewrites: {applied} made, {len(remarks) - applied} declined. Graphs: {len(graphs)}."
     )
-    more = [f"With Inductor's layout copies: {held}."] if held != saved else []
+    more = [f"With copies of inputs: {held}."] if held != saved else []
     more += [f"Estimated peak: {peak}."] if peak.before else []
     return [first, " ".join(more)] if more else [first]
 
@@ -92,16 +93,12 @@ def _halves(timeline: Timeline) -> tuple[tuple[int, ...], ...]:
 
 
 def _curve(graphs: list[tuple[Timeline, int]], widths: list[float]) -> Curve:
-    # Each stretch has its values, its width, and what it leaves alive for those after it.
-    both = list(zip(graphs, widths, strict=True))
-    stretches = [(live.forward, width, 0, held) for (live, held), width in both]
-    stretches += [(live.backward, w, held, live.backward[-1]) for (live, held), w in both[::-1]]
-    points, start, others = [], 0.0, 0
-    for values, width, taken, left in stretches:
-        others -= taken
+    halves = across_graphs([(live.forward, live.backward, held) for live, held in graphs])
+    points, start = [], 0.0
+    for values, width in zip(halves, widths + widths[::-1], strict=True):
         step = width / len(values)
-        points += [(start + (i + 0.5) * step, others + value) for i, value in enumerate(values)]
-        start, others = start + width, others + left
+        points += [(start + (i + 0.5) * step, value) for i, value in enumerate(values)]
+        start += width
     return Curve(points)
 
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxpasses
-from fxpasses.passes.chunk_cross_entropy import chunks
+from fxpasses.memory.device import constants_for
 
 from ..helpers import assert_same_step, check_backend, export, leaves, remarks
 
@@ -13,8 +13,8 @@ BATCH, LENGTH, WIDTH, CLASSES = 3, 11, 8, 50
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 7 * CLASSES * 4)
+def small_chunks(monkeypatch, device):
+    monkeypatch.setattr(constants_for(torch.device(device)), "chunk_bytes", 7 * CLASSES * 4)
 
 
 def padded_labels(logits, labels):

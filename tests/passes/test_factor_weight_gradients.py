@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxpasses.analysis.factors import outer_sum
+from fxpasses.graph.factors import outer_sum
 from fxpasses.passes.factor_weight_gradients import FactorWeightGradients
 
 from ..helpers import count, remarks

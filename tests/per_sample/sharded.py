@@ -4,14 +4,17 @@ import copy
 
 import torch
 import torch.distributed as dist
+from opacus import GradSampleModule
+from opacus.optimizers import DistributedDPOptimizer
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parametrizations
 
 import fxpasses
+from fxpasses.opacus import private_backward
 
-from .reference import assert_exact, check, loop, squared_error
+from .reference import assert_exact, check, clipped, loop, squared_error
 from .test_models import Subclassed
 
 dist.init_process_group("gloo")
@@ -38,5 +41,26 @@ assert len(function(x[:size], y[:size])["2.bias"]) == size
 
 found = fxpasses.per_sample_grads(replicated, squared_error, compiler="eager")(x, y)
 assert_exact(list(found.values()), list(loop(plain, squared_error, x, y)[0].values()))
+
+# Opacus wraps DDP in turn. Each step releases the sum over both ranks, and that step's alone.
+plain = nn.Linear(6, 3).double()
+private = GradSampleModule(nn.parallel.DistributedDataParallel(plain))
+optimizer = DistributedDPOptimizer(
+    torch.optim.SGD(private.parameters(), 0),
+    noise_multiplier=0,
+    max_grad_norm=0.1,
+    expected_batch_size=None,
+    loss_reduction="sum",
+)
+twin = nn.Linear(6, 3).double()
+twin.load_state_dict(plain.state_dict())
+expected = clipped(loop(twin, squared_error, x, y)[0], 0.1)["weight"] * dist.get_rank()
+dist.all_reduce(expected)
+backward = private_backward(private, squared_error, optimizer, compiler="eager")
+for _ in range(2):
+    backward(x[: len(x) * dist.get_rank()], y[: len(y) * dist.get_rank()])
+    optimizer.step()
+    assert_exact(plain.weight.grad, expected)
+    private.zero_grad()
 print("equal to the loop")
 dist.destroy_process_group()

@@ -17,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxpasses
-from fxpasses.analysis import packing
+from fxpasses.memory.device import CPU
 
 from .common import attempt, is_close, operators, run_command_line
 
@@ -135,7 +135,7 @@ def subjects(names):
 
 def sweep(names, compiler, samples=None):
     # The samples are too small to be worth packing, and packing needs testing.
-    with mock.patch.object(packing, "SMALLEST_BYTES", 1):
+    with mock.patch.object(CPU, "smallest_packed_bytes", 1):
         for subject, all_cases in subjects(names):
             cases, seen = list(all_cases), {()}
             random.Random(subject).shuffle(cases)

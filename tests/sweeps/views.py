@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fxpasses
-from fxpasses.analysis.strides import may_overlap
+from fxpasses.graph.strides import may_overlap
 
 from .common import attempt, is_close, operators, run_command_line
 

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,10 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from ... import _torch
-from ...analysis.effects import effects_of
-from ...analysis.nodes import data_users, example_sizes, nbytes, tensor_of, torch_name, value_of
-from ...analysis.saved import storage_of
-from . import chunks
+from ...graph.effects import effects_of
+from ...graph.nodes import data_users, example_sizes, nbytes, tensor_of, torch_name, value_of
+from ...graph.storage import storage_of
+from ...memory.device import constants_for
 
 CASTS = {"float", "double", "to", "type_as", "contiguous"}
 RESHAPES = {"view", "reshape", "flatten"}
@@ -44,12 +45,12 @@ def match_head(loss: Node) -> Head | Mismatch | None:
     bound.apply_defaults()
     call = bound.arguments
     chain = _chain_to_linear(call["input"])
-    if chain is None or not value_of(loss).requires_grad:
+    if chain is None or not _is_differentiated(loss):
         return None
     linear = chain[0]
     given = dict(zip(("input", "weight", "bias"), linear.args, strict=False)) | dict(linear.kwargs)
     operands = given["input"], given["weight"], given.get("bias")
-    if nbytes(value_of(linear)) <= chunks.CHUNK_BYTES:
+    if nbytes(value_of(linear)) <= constants_for(value_of(linear).device).chunk_bytes:
         return None
     others = [
         (node, user) for node in chain for user in data_users(node) if user not in (*chain, loss)
@@ -69,6 +70,25 @@ def match_head(loss: Node) -> Head | Mismatch | None:
         is_shared=bool(others),
         returned=next(iter(returned), None),
     )
+
+
+def _is_differentiated(loss: Node) -> bool:
+    """Whether a gradient can come to `loss` from an output."""
+    reached = [loss] if _has_gradient(loss) else []
+    seen = set(reached)
+    for node in reached:
+        if any(user.op == "output" for user in node.users):
+            return True
+        # After a write, later nodes may go on reading the tensor that was written to.
+        later = (n for user in node.users for n in (user, *effects_of(user).written))
+        reached += [n for n in dict.fromkeys(later) if n not in seen and _has_gradient(n)]
+        seen.update(reached)
+    return False
+
+
+def _has_gradient(node: Node) -> bool:
+    results = _torch.pytree.tree_leaves(value_of(node))
+    return any(getattr(result, "requires_grad", False) for result in results)
 
 
 def _chain_to_linear(node: Node) -> list[Node] | None:
@@ -103,8 +123,11 @@ def _unsupported_head(chain: list[Node], operands: tuple[Any, Any, Any], loss: N
         return "the head is no matrix with a bias for each class"
     if not _keeps_rows(chain):
         return "an operation between the head and the loss mixes classes or rows"
-    if _is_written_between(linear, loss, operands):
+    nodes = list(linear.graph.nodes)
+    if _is_written(operands, nodes[nodes.index(linear) : nodes.index(loss)]):
         return "an operand of the head is written to before the loss"
+    if _is_written(chain, nodes):
+        return "the logits are written to"
     # The weight's gradient is summed in at least float32, and is then held in the logits' place.
     rows, width = logits.numel() // logits.size(-1), hidden.size(-1)
     rows, width = example_sizes([rows, width])
@@ -151,18 +174,15 @@ def _moves_classes_to_second(step: Node, rank: int) -> bool:
     return moved.shape == probe.movedim(-1, 1).shape
 
 
-def _is_written_between(start: Node, end: Node, operands: tuple[Any, ...]) -> bool:
-    storages = {storage_of(value_of(node)) for node in (start, *operands) if node is not None}
-    node = start.next
-    while node is not end:
-        written = map(tensor_of, effects_of(node).written)
-        if any(
-            t is not None and type(t) is _torch.FakeTensor and storage_of(t) in storages
-            for t in written
-        ):
-            return True
-        node = node.next
-    return False
+def _is_written(nodes: Iterable[Node | None], by: Iterable[Node]) -> bool:
+    """Whether one of `by` may write to the memory of `nodes`, through any alias."""
+
+    def storages(nodes: Iterable[Node | None]) -> set[Any]:
+        tensors = _torch.pytree.tree_leaves([value_of(node) for node in nodes])
+        plain = (tensor_of(t) for t in tensors if type(t) is _torch.FakeTensor)
+        return {storage_of(tensor) for tensor in plain if tensor is not None}
+
+    return not storages(nodes).isdisjoint(storages(n for w in by for n in effects_of(w).written))
 
 
 def _unsupported_sharing(
@@ -171,10 +191,9 @@ def _unsupported_sharing(
     others: list[tuple[Node, Node]],
     returned: list[Node],
 ) -> str | None:
-    for node, user in others:
-        results = _torch.pytree.tree_leaves(value_of(user))
-        has_gradient = any(getattr(result, "requires_grad", False) for result in results)
-        if user.op != "output" and (has_gradient or node in effects_of(user).written):
+    for _, user in others:
+        # An assignment has no value, but carries the logits' gradient all the same.
+        if user.op != "output" and (_has_gradient(user) or effects_of(user).written):
             return f"the logits also feed {user.name}"
     if not returned:
         return None
@@ -183,4 +202,10 @@ def _unsupported_sharing(
         return "a view of the logits is returned"
     if any(node is not None and node.op != "placeholder" for node in operands[1:]):
         return "the logits are returned, and the head's weight is computed in the graph"
+    # Their gradient would be taken from the weight as it is by then.
+    weight, logits = value_of(operands[1]), value_of(chain[0])
+    if _is_written(operands[1:2], chain[0].graph.nodes):
+        return "the logits are returned, and the head's weight is written to"
+    if weight.dtype != logits.dtype and not isinstance(weight, torch.nn.Parameter):
+        return "the logits are returned, and the head's weight is cast but is no parameter"
     return None

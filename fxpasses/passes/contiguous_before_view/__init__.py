@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ..base import Pass, current_context
+from ...pipeline import JointContext, JointPass
 from . import escaping, existing, kernels, tracing
 
 
-class ContiguousBeforeView(Pass):
+class ContiguousBeforeView(JointPass):
     """Insert a contiguous copy before a view whose strides forbid it, and only then.
 
     1. While AOTAutograd traces, a decomposition makes the copy (`tracing`). It sits below
@@ -24,13 +24,10 @@ class ContiguousBeforeView(Pass):
     while compiling, and declines in a graph that goes back to the user.
     """
 
-    stage = "joint"
-
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
         return dict(tracing.DECOMPOSITIONS)
 
-    def rewrite(self, graph_module: GraphModule) -> bool:
-        context = current_context()
+    def run(self, graph_module: GraphModule, context: JointContext) -> bool:
         if context.compiler is None:
             return existing.mend_views(graph_module, self.remark)
         tracing.refuse_overlapping_writes(graph_module)
@@ -40,6 +37,6 @@ class ContiguousBeforeView(Pass):
         )
         copies = tracing.traced_copies(graph_module.graph)
         for node, copy in copies.items():
-            self._remark(node, copy.reason, source=copy.source)
+            self.remark(node, copy.reason, source=copy.source)
         pinned = kernels.pin_operands(graph_module, context.compiler, self.remark)
         return restored or pinned or bool(copies)

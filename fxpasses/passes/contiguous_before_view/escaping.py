@@ -9,9 +9,12 @@ import torch
 from torch.fx import Graph, Node
 
 from ... import _torch
-from ...analysis.nodes import example_sizes, outputs, tensor_of, torch_name, value_of
-from ...analysis.saved import is_view
-from ...analysis.strides import (
+from ...errors import UnsafeRewriteError
+from ...graph.builder import Builder, erase_unused, evaluate
+from ...graph.meta import TRACED_COPY
+from ...graph.nodes import example_sizes, outputs, tensor_of, torch_name, value_of
+from ...graph.storage import is_view
+from ...graph.strides import (
     describe_layout,
     forbids_complex_view,
     forbids_view,
@@ -19,17 +22,15 @@ from ...analysis.strides import (
     is_dense_in,
     memory_order,
 )
-from ...errors import UnsafeRewriteError
-from ..base import Context
-from ..builder import Builder, erase_unused, evaluate
-from .tracing import META_KEY, is_traced_copy
+from ...pipeline import JointContext
+from .tracing import is_traced_copy
 
 aten = torch.ops.aten
 
 MOST_LAYOUTS_TRIED = 720
 
 
-def restore_layouts(graph: Graph, context: Context, remark: Callable[..., None]) -> bool:
+def restore_layouts(graph: Graph, context: JointContext, remark: Callable[..., None]) -> bool:
     """Lay out the outputs' memory so that views of it work, and are views."""
     results = outputs(graph)
     families: dict[Node, dict[int, list[Node]]] = defaultdict(dict)
@@ -39,7 +40,7 @@ def restore_layouts(graph: Graph, context: Context, remark: Callable[..., None])
             families[root][index] = steps
     promised = {
         index: context.promised_outputs[user_index]
-        for index, user_index in enumerate(_torch.user_output_indices(graph))
+        for index, user_index in enumerate(_torch.tracing.user_output_indices(graph))
         if user_index is not None and context.promised_outputs
     }
     replacements: dict[int, Node] = {}
@@ -85,7 +86,7 @@ def _realias(
     order = next((order for order in layouts if _allows(root, order, chains.values())), None)
     if order is None:
         raise UnsafeRewriteError(
-            f"{copies[0].meta[META_KEY].source}: this view needs a copy, but it leaves the "
+            f"{copies[0].meta[TRACED_COPY].source}: this view needs a copy, but it leaves the "
             "compiled graph beside its base, so a later write would be lost. "
             "Use .reshape() if the two need not share memory."
         )
@@ -97,7 +98,7 @@ def _realias(
 def _view_chain(node: Node) -> list[Node]:
     """The nodes from the memory's owner to `node`, as they were before any copy."""
     chain = [node]
-    while is_view(node) or (is_traced_copy(node) and node.meta[META_KEY].stands_for_alias):
+    while is_view(node) or (is_traced_copy(node) and node.meta[TRACED_COPY].stands_for_alias):
         node = node.all_input_nodes[0]
         chain.append(node)
     return chain[::-1]

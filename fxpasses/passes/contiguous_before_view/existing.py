@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ...analysis.aliases import Aliases
-from ...analysis.nodes import is_operator, tensor_of, torch_name, value_of
-from ...analysis.strides import describe_layout, merges_dimensions
-from ...analysis.views import as_view_call, is_forbidden
-from ..builder import Builder, refresh_value
+from ...graph.aliases import Aliases
+from ...graph.builder import Builder, refresh_value
+from ...graph.nodes import is_operator, tensor_of, torch_name, value_of
+from ...graph.strides import describe_layout, merges_dimensions
+from ...graph.views import as_view_call, is_forbidden
 
 aten = torch.ops.aten
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch.fx import GraphModule
 
-from ...analysis.nodes import tensor_of
-from ...analysis.strides import describe_layout, forbids_view
-from ..builder import Builder
+from ...graph.builder import Builder
+from ...graph.nodes import tensor_of
+from ...graph.strides import describe_layout, forbids_view
 
 aten = torch.ops.aten
 

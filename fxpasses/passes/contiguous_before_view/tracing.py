@@ -8,13 +8,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ... import _torch
-from ...analysis.source import running_source, source_of
-from ...analysis.strides import FALLIBLE_VIEWS, describe_layout, forbidden_view, may_overlap
 from ...errors import UnsafeRewriteError
+from ...graph.meta import TRACED_COPY
+from ...graph.source import running_source, source_of
+from ...graph.strides import FALLIBLE_VIEWS, describe_layout, forbidden_view, may_overlap
 
 aten = torch.ops.aten
-
-META_KEY = "fxpasses_copy"
 
 
 class TracedCopy(NamedTuple):
@@ -26,12 +25,12 @@ class TracedCopy(NamedTuple):
 
 
 def is_traced_copy(node: Node) -> bool:
-    return META_KEY in node.meta and node.target is aten.clone.default
+    return TRACED_COPY in node.meta and node.target is aten.clone.default
 
 
 def traced_copies(graph: Graph) -> dict[Node, TracedCopy]:
     clones = graph.find_nodes(op="call_function", target=aten.clone.default)
-    return {node: node.meta[META_KEY] for node in clones if is_traced_copy(node)}
+    return {node: node.meta[TRACED_COPY] for node in clones if is_traced_copy(node)}
 
 
 def refuse_overlapping_writes(graph_module: GraphModule) -> None:
@@ -43,16 +42,18 @@ def refuse_overlapping_writes(graph_module: GraphModule) -> None:
                 "after expand), and one of the two is written to. Call .contiguous() first."
             )
         # The graph may be pickled, and the check holds a traced tensor.
-        node.meta[META_KEY] = copy._replace(was_written=None)
+        node.meta[TRACED_COPY] = copy._replace(was_written=None)
 
 
 def _copy(tensor: torch.Tensor, wanted: str, stands_for_alias: bool = True) -> torch.Tensor:
     copy = aten.clone.default(tensor, memory_format=torch.contiguous_format)
-    node = _torch.traced_node(copy)
+    node = _torch.tracing.traced_node(copy)
     if node is not None:
         # A backward that Dynamo did not trace is running for real, inside `autograd.grad`.
-        source = running_source(inside="_engine_run_backward") if _torch.in_backward() else ""
-        node.meta[META_KEY] = TracedCopy(
+        source = (
+            running_source(inside="_engine_run_backward") if _torch.tracing.in_backward() else ""
+        )
+        node.meta[TRACED_COPY] = TracedCopy(
             f"copied: {describe_layout(tensor)} forbid {wanted}",
             source or source_of(node),
             stands_for_alias,
@@ -62,14 +63,14 @@ def _copy(tensor: torch.Tensor, wanted: str, stands_for_alias: bool = True) -> t
 
 
 def _watch_writes() -> Callable[[], bool] | None:
-    operand = _torch.functionalized_operand()
+    operand = _torch.tracing.functionalized_operand()
     if operand is None:
         return None
-    return functools.partial(_has_changed, operand, _torch.version_of(operand))
+    return functools.partial(_has_changed, operand, _torch.tensors.version_of(operand))
 
 
 def _has_changed(tensor: torch.Tensor, version: int) -> bool:
-    return _torch.version_of(tensor) != version
+    return _torch.tensors.version_of(tensor) != version
 
 
 def _copy_if_forbidden(op: Any, tensor: torch.Tensor, *rest: Any) -> Any:

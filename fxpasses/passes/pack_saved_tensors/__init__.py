@@ -4,19 +4,23 @@ from collections.abc import Sequence
 
 from torch.fx import GraphModule, Node
 
-from ...analysis.layout import CHANNELS_LAST, channels_last_nodes
-from ...analysis.listing import dtype_name
-from ...analysis.nodes import data_users, nbytes, outputs, torch_name, value_of
-from ...analysis.packing import Encoding, encoding_of
-from ...analysis.saved import WHY_SAVED, view_root
-from ...analysis.strides import memory_order
-from ..base import Pass, current_context
-from ..builder import Builder, reroute
+from ... import _torch
+from ...graph.builder import Builder, reroute
+from ...graph.listing import dtype_name
+from ...graph.meta import WHY_SAVED
+from ...graph.nodes import data_users, nbytes, outputs, torch_name, value_of
+from ...graph.storage import view_root
+from ...graph.strides import memory_order
+from ...memory.layout import CHANNELS_LAST, channels_last_nodes
+from ...memory.live_bytes import estimate
+from ...memory.packing import Encoding, encoding_of
+from ...memory.step import split_step
+from ...pipeline import SplitContext, SplitPass
 from .codec import pack, unpack
 from .ordering import hoist_work_for_backward, move_before_last_matmul
 
 
-class PackSavedTensors(Pass):
+class PackSavedTensors(SplitPass):
     """Pack what forward saves into 32-bit words, and unpack it where backward reads it.
 
     1. A boolean takes one bit: the masks of ReLU, ReLU6, leaky ReLU, clamp and dropout.
@@ -26,23 +30,41 @@ class PackSavedTensors(Pass):
     The tensor is cut into rows along its innermost dimensions, and a word holds one column of
     neighbouring rows. Both directions then vectorise, and fuse with the kernels around them.
 
-    It leaves tensors under 4 KiB. It declines for one that is also an output, and for one whose
-    size depends on data.
+    It leaves tensors under 4 KiB. It declines for one that is also an output, for one whose
+    size depends on data, and when the peak would rise.
     """
 
-    stage = "split"
+    def applies(self, graph_module: GraphModule, context: SplitContext) -> bool:
+        return graph_module is context.root and context.backward is not None
 
-    def rewrite(self, graph_module: GraphModule) -> bool:
-        context = current_context()
-        backward = context.backward
-        if backward is None or graph_module is not context.root:
+    def run(self, graph_module: GraphModule, context: SplitContext) -> bool:
+        backward, num_outputs = context.backward, context.num_forward_outputs
+        assert backward is not None and num_outputs is not None
+        saved = outputs(graph_module.graph)[num_outputs:]
+        if not any(isinstance(node, Node) and encoding_of(view_root(node)) for node in saved):
             return False
+        halves, remarks_so_far = (graph_module, backward), len(context.remarks)
+        copy = _torch.graphs.copy_graph_module
+        unpacked = copy(graph_module), copy(backward)
+        if not self._pack(graph_module, backward, context):
+            return False
+        before, after = (estimate(split_step(*pair, num_outputs)) for pair in (unpacked, halves))
+        if after.exceeds(before):
+            graph_module.graph, backward.graph = (half.graph for half in unpacked)
+            del context.remarks[remarks_so_far:]
+            self.remark(None, "packing would raise the peak", applied=False)
+        return not after.exceeds(before)
+
+    def _pack(
+        self, graph_module: GraphModule, backward: GraphModule, context: SplitContext
+    ) -> bool:
         results = outputs(graph_module.graph)
         returned = {
             view_root(n) for n in results[: context.num_forward_outputs] if isinstance(n, Node)
         }
         received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-        images = channels_last_nodes(graph_module) if _may_change_layout(backward) else set()
+        may_change_layout = context.compiler == "inductor" and not _reads_strides(backward)
+        images = channels_last_nodes(graph_module) if may_change_layout else set()
         position = {node: i for i, node in enumerate(backward.graph.nodes)}
         packed: dict[Node, Node] = {}
         for node in results[context.num_forward_outputs :]:
@@ -91,9 +113,8 @@ def _pack_in_forward(node: Node, encoding: Encoding, order: Sequence[int]) -> No
     return packed
 
 
-def _may_change_layout(backward: GraphModule) -> bool:
-    reads_strides = any("as_strided" in (torch_name(node) or "") for node in backward.graph.nodes)
-    return current_context().compiler == "inductor" and not reads_strides
+def _reads_strides(backward: GraphModule) -> bool:
+    return any("as_strided" in (torch_name(node) or "") for node in backward.graph.nodes)
 
 
 def _is_random_mask(node: Node) -> bool:

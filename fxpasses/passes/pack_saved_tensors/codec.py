@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...analysis.nodes import example_sizes, value_of
-from ...analysis.packing import Encoding
-from ...analysis.strides import inverse_order
-from ..builder import Builder
+from ...graph.builder import Builder
+from ...graph.nodes import example_sizes, value_of
+from ...graph.strides import inverse_order
+from ...memory.device import constants_for
+from ...memory.packing import Encoding
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 WORD_BITS = 32
-VECTOR_LENGTH = 16
 
 
 def pack(node: Node, encoding: Encoding, order: Sequence[int]) -> Node:
@@ -78,7 +78,7 @@ def _grid(build: Builder, size: Sequence[Any], per_word: int) -> tuple[Any, Any]
     if (grid := _rows_and_columns(build, size, per_word)) is not None:
         return grid
     is_static = all(isinstance(length, int) for length in size)
-    columns = math.gcd(total, VECTOR_LENGTH) if is_static else 1
+    columns = math.gcd(total, _vector_length(build)) if is_static else 1
     return (total // columns if is_static else build.product(size)), columns
 
 
@@ -87,9 +87,13 @@ def _rows_and_columns(build: Builder, size: Sequence[Any], per_word: int) -> tup
     lengths = example_sizes([value_of(length) for length in size])
     for split in range(len(size) - 1, 0, -1):
         rows, columns = math.prod(lengths[:split]), math.prod(lengths[split:])
-        if columns >= VECTOR_LENGTH and (rows % per_word == 0 or rows >= 8 * per_word):
+        if columns >= _vector_length(build) and (rows % per_word == 0 or rows >= 8 * per_word):
             return build.product(size[:split]), build.product(size[split:])
     return None
+
+
+def _vector_length(build: Builder) -> int:
+    return constants_for(value_of(build.origin).device).vector_length
 
 
 def _iota(build: Builder, length: Any, dtype: torch.dtype, step: int = 1) -> Node:

@@ -2,8 +2,8 @@
 
 from torch.fx import Graph, Node
 
-from ...analysis.nodes import is_collective, is_random, torch_name
-from ...analysis.saved import forward_nodes
+from ...graph.halves import forward_nodes
+from ...graph.nodes import is_collective, is_random, torch_name
 
 
 def hoist_work_for_backward(graph: Graph, num_outputs: int | None) -> None:

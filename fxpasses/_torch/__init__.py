@@ -1,0 +1,43 @@
+"""Every private torch import and version difference, one module a subject.
+
+Each name in `SYMBOLS` is an attribute of this package.
+"""
+
+from typing import Any
+
+from . import (
+    dynamo,
+    graphs,
+    inductor,
+    modules,
+    opacus,
+    operators,
+    partitioner,
+    sizes,
+    tensors,
+    tracing,
+    version,
+)
+from .symbols import SYMBOLS, load
+
+__all__ = [
+    "SYMBOLS",
+    "dynamo",
+    "graphs",
+    "inductor",
+    "modules",
+    "opacus",
+    "operators",
+    "partitioner",
+    "sizes",
+    "tensors",
+    "tracing",
+    "version",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in SYMBOLS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = load(name)
+    return globals()[name]

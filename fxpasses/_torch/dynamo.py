@@ -1,0 +1,89 @@
+"""What Dynamo is compiling, and how errors and graph breaks reach it."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+
+from ..errors import FxPassesError
+from .symbols import load
+
+
+def _translator() -> Any:
+    try:
+        return load("InstructionTranslator").current_tx()
+    except AttributeError:  # Dynamo has not run on this thread.
+        return None
+
+
+def compiling_code() -> CodeType | None:
+    """The code object that Dynamo is compiling on this thread."""
+    translator = _translator()
+    return translator and translator.f_code
+
+
+def compiling_backend() -> Any:
+    """The backend that Dynamo is compiling for on this thread, or None."""
+    translator = _translator()
+    backend = translator and translator.output.compiler_fn
+    while True:
+        holder = getattr(backend, "__self__", backend)  # DDP's wrapper is a bound method.
+        names = ("backend_compile_fn", "_torchdynamo_orig_backend", "compiler_fn")
+        inner = next((vars(holder)[n] for n in names if n in getattr(holder, "__dict__", ())), None)
+        if inner is None:
+            return backend
+        backend = inner
+
+
+def graph_break(explanation: str) -> None:
+    """From a fake kernel: make Dynamo run the operator outside its graph."""
+    load("unimplemented")(gb_type="fxpasses", context="", explanation=explanation, hints=[])
+
+
+@contextlib.contextmanager
+def with_own_errors() -> Iterator[None]:
+    """Raise each `FxPassesError` in a form that Dynamo does not wrap in `BackendCompilerFailed`."""
+    try:
+        yield
+    except FxPassesError as error:
+        if isinstance(error, load("ShortenTraceback")):
+            raise
+        kind: Any = type(error)
+        raise _unwrapped(kind)(*error.args).with_traceback(error.__traceback__) from error.__cause__
+
+
+def ends_in_graph_break(graph_module: torch.fx.GraphModule) -> bool:
+    return bool(getattr(getattr(graph_module, "compile_subgraph_reason", None), "graph_break", 0))
+
+
+@functools.cache
+def _unwrapped(kind: type[FxPassesError]) -> type[FxPassesError]:
+    namespace = {
+        "__module__": kind.__module__,
+        "__init__": Exception.__init__,
+        "__reduce__": lambda self: (kind, self.args),
+        "first_useful_frame": None,
+    }
+    return type(kind.__name__, (kind, load("ShortenTraceback")), namespace)
+
+
+@contextlib.contextmanager
+def scratch_dynamo(compiled_codes: list[CodeType]) -> Iterator[dict[str, Any]]:
+    """Compile without changing what later compiles do. Yields arguments for `torch.compile`.
+
+    The caller adds to `compiled_codes` each code object that had no cache entry of its own.
+    """
+    pgo, config = load("pgo"), load("dynamo_config")
+    seen_shapes, pgo._CODE_STATE = pgo._CODE_STATE, None
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    try:
+        with config.patch(recompile_limit=config.accumulated_recompile_limit):
+            yield {"isolate_recompiles": True} if can_isolate else {}
+    finally:
+        pgo._CODE_STATE = seen_shapes
+        for code in compiled_codes:
+            load("reset_code")(code)

@@ -1,0 +1,47 @@
+"""Copying graphs and exported programs."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+from .symbols import load
+
+
+def copy_graph_module(graph_module: GraphModule) -> GraphModule:
+    """A copy with graphs of its own, nested ones too, that shares weights and other modules."""
+    graph = torch.fx.Graph()
+    copies: dict[Node, Node] = {}
+    for node in graph_module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        # A graph renames nodes that shadow builtins, but an export signature has the old names.
+        copies[node].name = node.name
+        if hasattr(node, "_dynamo_source"):
+            vars(copies[node])["_dynamo_source"] = node._dynamo_source
+    graph._codegen = graph_module.graph._codegen
+    # Generating a large graph's Python is slow, and a lazy module does so only if it is run.
+    is_lazy = isinstance(graph_module, load("LazyGraphModule"))
+    kind = load("LazyGraphModule") if is_lazy else GraphModule
+    result = kind(torch.nn.Module(), torch.fx.Graph(), type(graph_module).__name__)
+    for name, value in vars(graph_module).items():
+        if name not in ("_graph", "_code", "forward") and not name.startswith("_lineno"):
+            vars(result)[name] = value.copy() if isinstance(value, dict | set | list) else value
+    for name, child in graph_module.named_children():
+        if isinstance(child, GraphModule):
+            setattr(result, name, copy_graph_module(child))
+    result.graph = graph
+    return result
+
+
+def attribute(graph_module: GraphModule, target: Any) -> Any:
+    return operator.attrgetter(target)(graph_module)
+
+
+def replace_graph(program: torch.export.ExportedProgram, graph_module: GraphModule) -> Any:
+    """A program like `program`, with `graph_module`, whose inputs and outputs may be renamed."""
+    result = PassResult(graph_module, True)
+    # The pass manager inside recompiles the module it is given, so it gets one of ours.
+    shell = program._update(copy_graph_module(program.graph_module), program.graph_signature)
+    return shell._transform_do_not_use(lambda _: result)

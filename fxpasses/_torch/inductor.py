@@ -1,0 +1,56 @@
+"""What Inductor is told about a graph, and a stand-in for its code generator."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .symbols import load
+from .version import TORCH
+
+
+def post_grad_passes() -> list[Callable[[torch.fx.Graph], object]]:
+    """The user's own passes that Inductor's code generator would run."""
+    config = load("inductor_config")
+    given = (config.post_grad_custom_pre_pass, config.post_grad_custom_post_pass)
+    return [item for item in load("pytree").tree_leaves(given) if item is not None]
+
+
+def keep_output_strides(forward: GraphModule, indices: list[int]) -> None:
+    """Inductor may lay out a saved tensor as it likes, unless it takes it for a user's output."""
+    meta = forward.graph.output_node().meta
+    meta["user_visible_output_idxs"] = sorted({*meta.get("user_visible_output_idxs", ()), *indices})
+
+
+def can_force_strides(lengths: Iterable[Any]) -> bool:
+    """Before torch 2.13, Inductor fails to sort the strides to force if they are symbolic."""
+    return TORCH >= (2, 13) or all(isinstance(length, int) for length in lengths)
+
+
+def revise_output_strides(graph_module: GraphModule, index: int, value: torch.Tensor) -> None:
+    """Torch 2.16 notes an inference graph's output strides before the passes, and keeps them."""
+    noted = graph_module.graph.output_node().meta.get("original_output_strides")
+    if noted is not None:
+        noted[index] = value.stride()
+
+
+def as_output_code(graph_module: GraphModule) -> Any:
+    """What Inductor's code generator would return, but running the graph's own operators."""
+    return _eager_code_type()(graph_module)
+
+
+@functools.cache
+def _eager_code_type() -> type:
+    class EagerCode(load("OutputCode")):  # type: ignore[misc]
+        def __init__(self, graph_module: GraphModule) -> None:
+            # Taking the inputs as a list lets the graph free each one after its last use.
+            graph_module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+            graph_module.recompile()
+            self.graph_module, self._boxed_call = graph_module, True
+
+        def __call__(self, inputs: list[Any]) -> Any:
+            return self.graph_module.forward(inputs)
+
+    return EagerCode

@@ -1,0 +1,32 @@
+"""An operator's schema and kernels."""
+
+from typing import Any
+
+import torch
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    """Whether `op` is written in terms of other operators, and may return what they return."""
+    return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(
+        torch.DispatchKey.CompositeImplicitAutograd
+    )
+
+
+def has_batching_rule(op: Any) -> bool:
+    """Without one, `vmap` calls the kernel on each sample's slice."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return is_composite(op) or has_kernel(op.name(), "FuncTorchBatched")
+
+
+def default_overload(custom_op: Any) -> Any:
+    return custom_op._opoverload
+
+
+def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
+    """Run the kernel itself, so that an active dispatch mode sees only the calls that it makes."""
+    key = getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+    return op.redispatch(torch.DispatchKeySet(key), *args, **kwargs)

@@ -1,0 +1,83 @@
+"""Private symbols by name.
+
+They load on first use, so importing fxpasses imports neither Dynamo nor Inductor, both of which
+patch torch as they load.
+"""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from ..errors import FxPassesError
+
+SYMBOLS = {
+    "ARCHIVE_VERSION": "torch.export.pt2_archive.constants:ARCHIVE_VERSION_VALUE",
+    "SCHEMA_VERSION": "torch._export.serde.schema:SCHEMA_VERSION",
+    "CustomOpDef": "torch._library.custom_ops:CustomOpDef",
+    "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "GuardOnData": "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode",
+    "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
+    "GraphLowering": "torch._inductor.graph:GraphLowering",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "InductorOptions": "torch:_TorchCompileInductorWrapper",
+    "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "OutputCode": "torch._inductor.output_code:OutputCode",
+    "PlainAOTOutput": "torch._functorch._aot_autograd.descriptors:PlainAOTOutput",
+    "ShortenTraceback": "torch._dynamo.exc:ShortenTraceback",
+    "StorageWeakRef": "torch.multiprocessing.reductions:StorageWeakRef",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "active_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "cache_dir": "torch._inductor.runtime.cache_dir_utils:cache_dir",
+    "cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
+    "cleanup_recompute_tags": "torch._functorch.partitioners:cleanup_recompute_tags",
+    "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
+    "compute_view_strides": "torch._subclasses.fake_impls:_compute_stride",
+    "cse": "torch._functorch.compile_utils:fx_graph_cse",
+    "dynamo_config": "torch._dynamo:config",
+    "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "fake_tensors": "torch._subclasses.fake_tensor:",
+    "functorch_config": "torch._functorch.config:",
+    "get_decompositions": "torch._decomp:get_decompositions",
+    "get_proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
+    "get_proxy_slot": "torch.fx.experimental.proxy_tensor:get_proxy_slot",
+    "inductor_config": "torch._inductor.config:",
+    "inductor_decompositions": "torch._inductor.decomposition:select_decomp_table",
+    "inductor_prims": "torch._inductor.inductor_prims:",
+    "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass_type",
+    "list_mode_options": "torch._inductor:list_mode_options",
+    "load_pt2": "torch.export.pt2_archive._package:load_pt2",
+    "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
+    "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "partitioner_op_list": "torch._functorch.partitioners:get_default_op_list",
+    "pgo": "torch._dynamo.pgo:",
+    "pytree": "torch.utils._pytree:",
+    "reparametrized": "torch.nn.utils.stateless:_reparametrize_module",
+    "replaying_views": "torch.autograd:_force_original_view_tracking",
+    "reset_code": "torch._C._dynamo.eval_frame:reset_code",
+    "set_versions": "torch._C._autograd:_unsafe_set_version_counter",
+    "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "set_grad_enabled": "torch._C:_set_grad_enabled",
+    "suggest_memory_format": "torch._prims_common:suggest_memory_format",
+    "unimplemented": "torch._dynamo.exc:unimplemented",
+    "without_autocast": "torch._C:_DisableAutocast",
+}
+
+
+@functools.cache
+def load(name: str) -> Any:
+    module, _, attribute = SYMBOLS[name].partition(":")
+    try:
+        value = importlib.import_module(module)
+        return getattr(value, attribute) if attribute else value
+    except (ImportError, AttributeError) as error:
+        raise FxPassesError(
+            f"fxpasses needs {SYMBOLS[name]}, which torch {torch.__version__} does not have"
+        ) from error

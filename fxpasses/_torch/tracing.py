@@ -1,0 +1,75 @@
+"""What is under way while `make_fx` and AOTAutograd trace."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .symbols import load
+
+
+def cannot_trace(error: RuntimeError) -> bool:
+    """Whether `error` says that a correct program needs real values, or cannot be batched."""
+    fakes = load("fake_tensors")
+    kinds = (
+        *(fakes.DataDependentOutputException, fakes.DynamicOutputShapeException),
+        *(fakes.UnsupportedOperatorException, fakes.UnsupportedFakeTensorException),
+        *(load("GuardOnData"), NotImplementedError),
+    )
+    signs = r"vmap|[Bb]atching rule|[Ff]unctionaliz|fake impl|FakeTensor|tensor subclasses"
+    return isinstance(error, kinds) or re.search(signs, str(error)) is not None
+
+
+@contextlib.contextmanager
+def without_fused_recurrence() -> Iterator[None]:
+    """Have RNNs run as their matmuls. The public `flags` would reset other settings too."""
+    were_enabled = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(were_enabled[0])
+        torch._C._set_cudnn_enabled(were_enabled[1])
+
+
+def traced_node(tensor: torch.Tensor) -> Node | None:
+    """The node that stands for `tensor` in the graph that `make_fx` is building."""
+    mode = load("get_proxy_mode")()
+    slot = mode and load("get_proxy_slot")(tensor, mode.tracer, None)
+    return slot.proxy.node if slot else None
+
+
+def functionalized_operand() -> torch.Tensor | None:
+    """From a decomposition: the first operand as the user's code holds it, with its writes."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__torch_dispatch__" and isinstance(
+            frame.f_locals.get("self"), load("FunctionalTensorMode")
+        ):
+            operand = next(iter(frame.f_locals["args"]), None)
+            return operand if isinstance(operand, torch.Tensor) else None
+        frame = frame.f_back
+    return None
+
+
+def in_aot_runtime() -> bool:
+    """Whether the caller runs on behalf of a function that AOTAutograd compiled."""
+    frame: Any = sys._getframe()
+    while frame is not None and not frame.f_code.co_filename.endswith("runtime_wrappers.py"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def user_output_indices(graph: torch.fx.Graph) -> list[int | None]:
+    """For each output of AOTAutograd's graph, its index among the traced graph's outputs."""
+    descriptions = graph.output_node().meta.get("desc") or ()
+    return [d.idx if isinstance(d, load("PlainAOTOutput")) else None for d in descriptions]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -1,0 +1,79 @@
+"""The `torch.compile` backend. A graph goes from here to `compilation`, and through `stages`."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from .. import _torch
+from ..passes import pipeline_of
+from ..pipeline import PassLike
+from ..recording import Places, Recorder
+from ..report import GraphReport, Report
+from .compilation import Compilation
+from .garbage_collection import collecting_rarely
+from .options import check_compiler, inductor_settings
+from .reporting import compile_and_record
+
+log = logging.getLogger("fxpasses")
+
+
+class Backend:
+    """Runs `passes` on each graph and hands the result to `compiler`.
+
+    `compiler="eager"` makes the same graphs and runs them without generating code.
+    """
+
+    __name__ = "fxpasses"
+
+    def __init__(
+        self, passes: Iterable[PassLike] | None = None, compiler: str = "inductor"
+    ) -> None:
+        check_compiler(compiler)
+        self._pipeline = pipeline_of(passes)
+        self._compiler: Any = compiler
+        self._settings: dict[str, Any] | None = None
+        self._places = Places()
+        self._graphs: list[GraphReport] = []
+        self._only_logs = False
+
+    @property
+    def report(self) -> Report:
+        """Every graph compiled so far."""
+        return Report(list(self._graphs))
+
+    @collecting_rarely()
+    def __call__(
+        self,
+        graph_module: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        with _torch.dynamo.with_own_errors():
+            self._settings = inductor_settings(mode, options)
+            is_inductor = self._compiler == "inductor"
+            compilation = Compilation(
+                self._pipeline, self._compiler, self._settings, example_inputs, is_inductor
+            )
+            if self._only_logs and not log.isEnabledFor(logging.INFO):
+                return compilation.run(graph_module)
+            recorder = Recorder(self._places.of(graph_module, example_inputs), is_inductor)
+            compiled, record = compile_and_record(compilation, graph_module, recorder)
+        if self._only_logs:
+            log.info("%s", Report([record]))
+        else:
+            self._graphs.append(record)
+        return compiled
+
+    def reset(self) -> None:
+        """Release CUDA graphs, as stock Inductor does. `torch.compiler.reset` calls this."""
+        if self._settings is not None:
+            _torch.InductorOptions(None, self._settings, None).reset()
+
+
+# What the name "fxpasses" stands for. Nobody can read its report, so it logs instead.
+default_backend = Backend()
+default_backend._only_logs = True

@@ -1,0 +1,101 @@
+"""Taking one of Dynamo's graphs through Inductor's front end, with the stages hooked in."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .. import _torch
+from ..graph.meta import KEEP_STRIDES
+from ..graph.nodes import outputs, tensor_of
+from ..graph.views import is_forbidden
+from ..pipeline import Compiler, Observer, Pipeline
+from .garbage_collection import collecting_rarely
+from .options import own_partitioner
+from .stages import Stages
+
+
+@dataclass
+class Compilation:
+    pipeline: Pipeline
+    compiler: Compiler
+    settings: Mapping[str, Any]  # Inductor's config.
+    inputs: Sequence[Any]
+    generates_code: bool  # Without it the graphs run their own operators.
+
+    def run(
+        self, graph_module: GraphModule, observer: Observer | None = None
+    ) -> Callable[..., Any]:
+        """What is to run in place of Dynamo's graph, which this changes."""
+        partitioner = own_partitioner(self.settings)
+        stages = Stages(
+            self.pipeline, self.compiler, observer or Observer(), partitioner, self._parameters()
+        )
+        return stages.wrapped(self._compile(stages.traced(graph_module), stages))
+
+    def cache_key(self) -> str | None:
+        """What AOTAutograd's own key leaves out. None if the result must not be cached."""
+        partitioner = own_partitioner(self.settings)
+        keys = self.pipeline.cache_key(), "" if partitioner is None else partitioner.uuid()
+        is_cached = self.generates_code and None not in keys
+        return repr((*keys, self._parameters())) if is_cached else None
+
+    def _parameters(self) -> list[int]:
+        return [i for i, value in enumerate(self.inputs) if isinstance(value, torch.nn.Parameter)]
+
+    def _compile(self, graph_module: GraphModule, stages: Stages) -> Callable[..., Any]:
+        @collecting_rarely()  # Backward is compiled later, when it first runs.
+        def compile_half(half: GraphModule, example_inputs: Any, **options: Any) -> Any:
+            if options.get("is_inference"):
+                half = _for_inference(half, stages)
+            elif not options.get("is_backward"):
+                _keep_marked_strides(half)
+            if generates_code:
+                # Inductor would pickle our decompositions into its cache key, fail, and not cache.
+                options.pop("get_decomp_fn", None)
+                return _torch.compile_fx_inner(half, example_inputs, **options)
+            for own_pass in _torch.inductor.post_grad_passes() if is_eager else ():
+                own_pass(half.graph)
+            return _torch.inductor.as_output_code(half)
+
+        # `compile_half` outlives this call, and must not hold the example inputs.
+        generates_code, is_eager = self.generates_code, self.compiler == "eager"
+        # Only generated code can replay Inductor's random numbers from a seed.
+        patches = {**self.settings, "fallback_random": True} if is_eager else dict(self.settings)
+        with _torch.inductor_config.patch(patches):
+            decompositions = self.pipeline.decompositions(_torch.inductor_decompositions())
+        key = self.cache_key()
+        patches["custom_partitioner_fn"] = _torch.partitioner.as_partitioner(stages.partition, key)
+        # The cache of generated code is keyed on the rewritten graphs, so it is never stale.
+        uncached = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+        aot_patches = uncached if key is None else {}
+        if any(map(is_forbidden, graph_module.graph.nodes)):
+            # Folding constants, and replaying views after the graph, both take a copy for a view.
+            patches["joint_graph_constant_folding"] = False
+            aot_patches["view_replay_for_aliased_outputs"] = False
+        with _torch.functorch_config.patch(aot_patches):
+            return _torch.compile_fx(
+                graph_module,
+                self.inputs,
+                inner_compile=compile_half,
+                config_patches=patches,
+                decompositions=decompositions,
+            )
+
+
+def _for_inference(graph_module: GraphModule, stages: Stages) -> GraphModule:
+    before = [tensor_of(node) for node in outputs(graph_module.graph)]
+    graph_module = stages.inference(graph_module)
+    for index, node in enumerate(outputs(graph_module.graph)):
+        result = tensor_of(node)
+        if result is not None and result is not before[index]:
+            _torch.inductor.revise_output_strides(graph_module, index, result)
+    return graph_module
+
+
+def _keep_marked_strides(forward: GraphModule) -> None:
+    results = enumerate(outputs(forward.graph))
+    marked = [i for i, node in results if isinstance(node, Node) and KEEP_STRIDES in node.meta]
+    _torch.inductor.keep_output_strides(forward, marked)

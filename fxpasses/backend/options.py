@@ -1,0 +1,46 @@
+"""Checking what the user passes to the backend."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from .. import _torch
+from ..errors import FxPassesError
+
+COMPILERS = ("inductor", "eager")
+
+
+def check_compiler(compiler: object) -> None:
+    if compiler not in COMPILERS:
+        raise FxPassesError(f"unknown compiler {compiler!r}; use {' or '.join(COMPILERS)}")
+
+
+def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The config that `torch.compile` would give stock Inductor."""
+    modes = _torch.list_mode_options()
+    if mode is not None and mode not in modes:
+        raise FxPassesError(f"unknown mode {mode!r}; use one of {', '.join(modes)}")
+    known = _torch.inductor_config.get_config_copy() if options else {}
+    for name in options or ():
+        if str(name).replace("-", "_") not in known:
+            close = difflib.get_close_matches(str(name), known)
+            raise FxPassesError(
+                f"unknown option {name!r}; options are Inductor's, which "
+                "torch._inductor.list_options() lists"
+                + (f". Did you mean {' or '.join(close)}?" if close else "")
+            )
+    try:
+        return _torch.InductorOptions(mode, options, None).config
+    except RuntimeError as error:  # A value of the wrong type.
+        raise FxPassesError(f"bad option: {error}") from error
+
+
+def own_partitioner(settings: Mapping[str, Any]) -> Any:
+    """The user's `custom_partitioner_fn`, or None."""
+    default = _torch.inductor_config.custom_partitioner_fn
+    partitioner = settings.get("custom_partitioner_fn", default)
+    if partitioner is not None and not isinstance(partitioner, _torch.CustomPartitionerFn):
+        raise FxPassesError(
+            f"custom_partitioner_fn must be a CustomPartitionerFn, not {partitioner!r}"
+        )
+    return partitioner

@@ -1,0 +1,49 @@
+"""Compiling a graph with a recorder watching, and completing what that did not show."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import GraphModule
+
+from .. import _torch
+from ..passes import ContiguousBeforeView
+from ..pipeline import Pipeline
+from ..recording import Recorder, StoredReport
+from ..report import GraphReport
+from ..runtime.linked_copies import keeps_copies
+from .compilation import Compilation
+
+
+def compile_and_record(
+    compilation: Compilation, graph_module: GraphModule, recorder: Recorder
+) -> tuple[Callable[..., Any], GraphReport]:
+    key, place = compilation.cache_key(), recorder.place
+    facts = key, place, keeps_copies()
+    stored = StoredReport(graph_module, compilation.settings, *facts) if key else None
+    original = _torch.graphs.copy_graph_module(graph_module)
+    compiled = compilation.run(graph_module, recorder)
+    # On a hit in AOTAutograd's cache only the traced stage has run.
+    record = stored.load() if stored and not recorder.saw_joint_stage else None
+    if record is None:
+        with _torch.partitioner.on_this_rank_alone():
+            record = _completed(recorder, compilation, original)
+        if stored:
+            stored.store(record)
+    return compiled, dataclasses.replace(record, label=place.label)
+
+
+def _completed(recorder: Recorder, compilation: Compilation, original: GraphModule) -> GraphReport:
+    def traced_again(pipeline: Pipeline) -> Recorder:
+        again = Recorder(recorder.place, recorder.is_for_inductor)
+        dry_run = dataclasses.replace(compilation, pipeline=pipeline, generates_code=False)
+        dry_run.run(_torch.graphs.copy_graph_module(original), again)
+        return again
+
+    if not recorder.saw_joint_stage:
+        recorder = traced_again(compilation.pipeline)
+    if recorder.lost_stocks_graph:
+        # Without the rule for views, the graph might not trace at all.
+        views = [p for p in compilation.pipeline.passes if isinstance(p, ContiguousBeforeView)]
+        recorder.stock = traced_again(Pipeline(views)).stock
+    return recorder.finish()

@@ -1,0 +1,88 @@
+"""One graph's way through the stages: traced, joint, split."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .. import _torch
+from ..graph.nodes import input_index, outputs, tensor_of
+from ..memory.stock import Pair, Stock
+from ..passes import pipeline_of, with_required_passes
+from ..passes.keep_lower_peak.forms import as_written
+from ..pipeline import Compiler, JointContext, Observer, Pipeline, SplitContext, TracedContext
+
+
+@dataclass
+class Stages:
+    """AOTAutograd calls `partition`, or for a graph without gradients Inductor `inference`."""
+
+    pipeline: Pipeline
+    compiler: Compiler
+    observer: Observer = field(default_factory=Observer)
+    partitioner: Callable[..., Pair] | None = None  # The user's own.
+    parameters: Collection[int] = ()  # Which inputs of the traced graph are parameters.
+
+    def __post_init__(self) -> None:
+        self._passes = with_required_passes(self.pipeline)
+        self._traced = TracedContext(self.compiler)
+        self._promised_outputs: Sequence[torch.Tensor | None] = ()
+
+    def traced(self, graph_module: GraphModule) -> GraphModule:
+        graph_module = self._passes.run(graph_module, self._traced, self.observer)
+        self._promised_outputs = [tensor_of(node) for node in outputs(graph_module.graph)]
+        return graph_module
+
+    def wrapped(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """The compiled graph, with what the traced stage has left to run around it."""
+        for wrap in reversed(self._traced.wrappers):
+            compiled = wrap(compiled)
+        return compiled
+
+    def inference(self, graph_module: GraphModule) -> GraphModule:
+        graph_module = self._passes.run(graph_module, self._joint_context(), self.observer)
+        # Under `torch.func.grad`, backward's kernels are in such a graph.
+        return self._passes.run(graph_module, SplitContext(self.compiler), self.observer)
+
+    def partition(self, joint: GraphModule, inputs: Any, **options: Any) -> Pair:
+        def split(partitioner: Callable[..., Pair], graph_module: GraphModule) -> Pair:
+            return partitioner(graph_module, inputs, **options)
+
+        num_outputs = options["num_fwd_outputs"]
+        weights = options.get("static_lifetime_input_indices") or ()
+        nodes = joint.graph.find_nodes(op="placeholder")
+        context = self._joint_context(
+            num_forward_outputs=num_outputs,
+            weight_indices=weights,
+            parameter_indices=[i for i in weights if input_index(nodes[i]) in self.parameters],
+            has_own_partitioner=self.partitioner is not None,
+        )
+        min_cut = functools.partial(split, _torch.min_cut_partition)
+        context.stock = Stock(as_written(joint), num_outputs, min_cut)
+        joint = self._passes.run(joint, context, self.observer)
+        forward, backward = split(self.partitioner or _torch.min_cut_partition, joint)
+        halves = SplitContext(self.compiler, backward=backward, num_forward_outputs=num_outputs)
+        forward = self._passes.run(forward, halves, self.observer)
+        backward = self._passes.run(backward, SplitContext(self.compiler), self.observer)
+        if self.partitioner is not None:
+            context.stock = context.stock.split_by(functools.partial(split, self.partitioner))
+        self.observer.was_split(forward, backward, context)
+        return forward, backward
+
+    def _joint_context(self, **facts: Any) -> JointContext:
+        offers, promised = self._traced.offers, self._promised_outputs
+        return JointContext(self.compiler, promised_outputs=promised, offers=offers, **facts)
+
+
+def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> Pair:
+    """A `partition_fn` for `functorch.compile`: the default passes, then PyTorch's min-cut."""
+    owned = _torch.graphs.copy_graph_module(joint)
+    return Stages(pipeline_of(None), "unknown").partition(owned, inputs, **options)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """The default passes' rules, for the `decompositions` of `functorch.compile`."""
+    return pipeline_of(None).decompositions({})

@@ -1,0 +1,1 @@
+"""Read-only questions about graphs, and the one builder of nodes."""

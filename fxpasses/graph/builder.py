@@ -1,0 +1,136 @@
+"""Adding nodes that carry an example value and the user's source line."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .. import _torch
+from .nodes import value_of
+from .strides import inverse_order
+
+aten = torch.ops.aten
+
+INHERITED_META = (
+    *("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "torch_fn"),
+    *("fwd_source_fn_stack", "from_node", "seq_nr", "custom"),
+)
+
+
+class Builder:
+    """Inserts nodes before `before`, attributed to `origin`."""
+
+    def __init__(self, before: Node, origin: Node | None = None) -> None:
+        self.before, self.origin = before, origin or before
+
+    def call(self, op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:
+        """A text names a tensor's method, for Dynamo's graph."""
+        kind = "call_method" if isinstance(op, str) else "call_function"
+        with self.before.graph.inserting_before(self.before):
+            node = self.before.graph.create_node(kind, op, args, kwargs)
+        node.meta.update({k: v for k, v in self.origin.meta.items() if k in INHERITED_META})
+        # A factory has no operand to take the fake mode from.
+        with getattr(value_of(self.origin), "fake_mode", contextlib.nullcontext()):
+            refresh_value(node, "example_value" if _is_dynamos(self.origin) else "val")
+        return node
+
+    def arithmetic(self, op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+        """Arithmetic on lengths, each a number or a node."""
+        is_static = isinstance(left, int) and isinstance(right, int)
+        return op(left, right) if is_static else self.call(op, left, right)
+
+    def product(self, lengths: Sequence[Any]) -> Any:
+        return functools.reduce(functools.partial(self.arithmetic, operator.mul), lengths, 1)
+
+    def from_inputs(self, lengths: Sequence[Any]) -> list[Any] | None:
+        """Symbolic lengths, computed from the graph's integer inputs. None if they do not tell."""
+        inputs = self.before.graph.find_nodes(op="placeholder")
+        symbols = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
+        results = [
+            _torch.sizes.symbolic_size(length, symbols, self.arithmetic) for length in lengths
+        ]
+        return None if None in results else results
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return self.call(torch.ops.prims.convert_element_type.default, node, dtype)
+
+    def size(self, node: Node) -> list[Any]:
+        return self._lengths(aten.sym_size.int, node, value_of(node).shape)
+
+    def stride(self, node: Node) -> list[Any]:
+        return self._lengths(aten.sym_stride.int, node, value_of(node).stride())
+
+    def _lengths(self, op: Any, node: Node, lengths: Sequence[Any]) -> list[Any]:
+        return [
+            length if isinstance(length, int) else self.call(op, node, dim)
+            for dim, length in enumerate(lengths)
+        ]
+
+    def permute(self, node: Node, order: Sequence[int]) -> Node:
+        is_identity = list(order) == sorted(order)
+        return node if is_identity else self.call(aten.permute.default, node, list(order))
+
+    def contiguous_copy(self, node: Node) -> Node:
+        return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    def with_fixed_strides(self, node: Node) -> Node:
+        """`node`, in a form whose strides Inductor cannot choose anew."""
+        stride = self.stride(node)
+        if _torch.inductor.can_force_strides(stride):
+            return self.call(_torch.inductor_prims.force_stride_order, node, stride)
+        return self.call(aten.as_strided.default, node, self.size(node), stride)
+
+    def empty_like(self, node: Node, order: Sequence[int], anchor: Node) -> Node:
+        """Memory with the metadata of `node`, laid out in `order`, that waits for `anchor`."""
+        size, value = self.size(node), value_of(node)
+        empty = self.call(
+            aten.new_empty.default,
+            anchor,
+            [size[dim] for dim in order],
+            dtype=value.dtype,
+            device=value.device,
+        )
+        return self.permute(empty, inverse_order(order))
+
+
+def evaluate(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run `op` on example values."""
+    leaves = _torch.pytree.tree_leaves((args, kwargs))
+    modes = (leaf.fake_mode for leaf in leaves if isinstance(leaf, _torch.FakeTensor))
+    fake_mode = next(modes, contextlib.nullcontext())
+    # The graph's dtypes are settled, so autocast must not choose again.
+    with fake_mode, _torch.enable_python_dispatcher(), _torch.without_autocast():
+        return op(*args, **kwargs)
+
+
+def refresh_value(node: Node, key: str = "val") -> None:
+    """Compute the node's example value from its inputs', where they all have one."""
+    if all(key in source.meta for source in node.all_input_nodes):
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+        op = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+        node.meta[key] = evaluate(op, args, kwargs)
+
+
+def _is_dynamos(node: Node) -> bool:
+    return "example_value" in node.meta and "val" not in node.meta
+
+
+def reroute(readers: Sequence[Node], old: Node, new: Node) -> None:
+    """Have `readers`, and no other users of `old`, read `new` instead."""
+    for reader in readers:
+        reader.replace_input_with(old, new)
+
+
+def erase_unused(*nodes: Node) -> None:
+    """Remove `nodes` if nothing reads them, and in turn the pure nodes that only they read."""
+    pending, erased = list(nodes), set()
+    while pending:
+        node = pending.pop()
+        if node not in erased and not node.users and not node.is_impure():
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)
+            erased.add(node)

@@ -1,0 +1,12 @@
+"""The keys that this package puts in `node.meta`."""
+
+# On an input: if forward saves it, Inductor must not lay it out anew.
+KEEP_STRIDES = "fxpasses_keep_strides"
+# On a node that a plan saves: the reason, for the report.
+WHY_SAVED = "fxpasses_why_saved"
+# On a copy that was made while tracing, for a view that needed it: a `TracedCopy`.
+TRACED_COPY = "fxpasses_copy"
+# On a gathered gradient of max pooling: how many windows cover an element.
+GATHERED = "fxpasses_gathered"
+# On a factored gradient that is worth leaving unmultiplied.
+KEEP_FACTORS = "fxpasses_keep_factors"

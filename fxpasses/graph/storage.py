@@ -1,0 +1,36 @@
+"""Which nodes of a functional graph share memory."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .. import _torch
+
+
+def is_view(node: Node) -> bool:
+    """Whether a node of a functional graph is a view of its first argument."""
+    if node.target is operator.getitem:
+        return isinstance(node.args[0], Node) and is_view(node.args[0])
+    return (
+        getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+    )
+
+
+def view_root(node: Node) -> Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def with_views(node: Node) -> list[Node]:
+    """`node` and every view made from it."""
+    family = [node]
+    for member in family:
+        family += [user for user in member.users if is_view(user)]
+    return family
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    return _torch.StorageWeakRef(tensor.untyped_storage())

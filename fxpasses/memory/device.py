@@ -1,0 +1,64 @@
+"""The constants that depend on the kind of device."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Graph
+
+from ..graph.nodes import tensor_of
+
+MIB = 2**20
+
+
+@dataclass
+class Constants:
+    # A block of logits takes about `chunk_bytes`, unless that would make more than `most_chunks`.
+    chunk_bytes: int
+    most_chunks: int
+    # Saving one byte is worth passing over this many in one operator. Without such a price, equal
+    # savings would tie, and backward could rebuild a residual stream from its very start.
+    bytes_rebuilt_per_byte_saved: int
+    # Fused attention is repeated if all of it is at most this share of the multiplications.
+    most_attention_share: float
+    # Below this, a kernel to pack and one to unpack cost more than the bytes are worth.
+    smallest_packed_bytes: int
+    vector_length: int
+
+    # Inductor stores an expression that has more operations or reads than these.
+    most_inlined_operations: int
+    most_inlined_reads: int
+    # Whether it also stores an exponential or the like that several operators read.
+    stores_transcendentals: bool
+    # Whether neighbouring loops are one call, whose buffers are all alive throughout.
+    groups_loops: bool
+
+
+CPU = Constants(
+    chunk_bytes=8 * MIB,
+    most_chunks=32,
+    bytes_rebuilt_per_byte_saved=256,
+    most_attention_share=0.03,
+    smallest_packed_bytes=4096,
+    vector_length=16,
+    most_inlined_operations=50,
+    most_inlined_reads=12,
+    stores_transcendentals=True,
+    groups_loops=True,
+)
+GPU = replace(
+    CPU,
+    most_inlined_operations=30,
+    most_inlined_reads=8,
+    stores_transcendentals=False,
+    groups_loops=False,
+)
+
+
+def constants_for(device: torch.device) -> Constants:
+    return CPU if device.type == "cpu" else GPU
+
+
+def constants_of(graph: Graph) -> Constants:
+    """Those of the accelerator, if any of the graph's inputs is on one."""
+    tensors = map(tensor_of, graph.find_nodes(op="placeholder"))
+    return CPU if all(tensor is None or tensor.is_cpu for tensor in tensors) else GPU

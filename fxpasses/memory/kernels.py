@@ -1,0 +1,174 @@
+"""Which nodes Inductor gives memory of their own, and which it inlines into their readers."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from .device import Constants
+from .operators import Kind, traits_of
+
+# An expression that several operators read is stored if it reads more buffers than this.
+MOST_SHARED_READS = 4
+
+
+@dataclass(eq=False)
+class Buffer:
+    node: Node
+    nbytes: int
+    elements: int
+    # Whether Inductor's own code allocates it, and may so take it from those that it has freed.
+    is_pooled: bool = False
+
+
+@dataclass(eq=False)
+class Kernel:
+    """A generated loop over `elements`, or with None a call of a library."""
+
+    elements: int | None
+    reads: dict[Buffer, bool]  # True if the loop reads each element in its own turn, and only then.
+    writes: list[Buffer]
+    scratch: int = 0
+    reduces: bool = False
+    members: list["Kernel"] = field(default_factory=list)  # The loops that were fused into it.
+
+
+class Expression(NamedTuple):
+    reads: Mapping[Buffer, bool]
+    operations: int = 0  # One bit for each node that is inlined.
+    is_transcendental: bool = False
+
+
+class Lowering:
+    """Turns one half of a step into kernels, by the rules of Inductor's lowering."""
+
+    def __init__(
+        self, constants: Constants, inputs: Mapping[Node, Buffer], sizes: Mapping[Node, int]
+    ) -> None:
+        """`sizes` overrides the bytes of the nodes that are stored packed."""
+        self.kernels: list[Kernel] = []
+        self._constants, self._sizes = constants, sizes
+        self._buffers: dict[Node, Buffer] = dict(inputs)
+        self._expressions: dict[Node, Expression] = {}
+        self._views: dict[Node, tuple[Node, bool]] = {}  # Each one's base, and if it keeps order.
+        self._parts: dict[Node, Mapping[Any, Buffer]] = {}
+        self._relaid: dict[Node, Buffer] = {}
+
+    def lower(
+        self, nodes: Sequence[Node], results: Iterable[Node], relaid: Mapping[Node, Sequence[Node]]
+    ) -> None:
+        """`relaid` has, for a call, the operands that are first copied into another layout."""
+        results = dict.fromkeys(results)
+        readers = Counter(operand for node in nodes for operand in traits_of(node).operands)
+        for position, node in enumerate(nodes):
+            kind = traits_of(node).kind
+            if node.target is operator.getitem and node.args[0] in self._parts:
+                part = self._parts[node.all_input_nodes[0]].get(node.args[1])
+                self._buffers.update({node: part} if part else {})
+            elif kind is Kind.VIEW or kind is Kind.STORED_VIEW:
+                self._add_view(node)
+            elif kind is Kind.CALL:
+                self._add_call(node, relaid.get(node, ()))
+            elif kind is Kind.SCATTER:
+                self._add_scatter(node)
+            elif kind is not Kind.NOTHING:
+                self._add_loop(node, position)
+            if node in results or self._is_worth_storing(node, readers[node]):
+                self.stored(node)
+
+    def stored(self, node: Node) -> Buffer | None:
+        """The memory that holds `node`. None for the caller's own, and for what is no tensor."""
+        base, _ = self._views.get(node, (node, True))
+        if base in self._expressions:
+            traits, reads = traits_of(base), dict(self._expressions.pop(base).reads)
+            size = self._sizes.get(base, traits.nbytes)
+            self._buffers[base] = Buffer(base, size, traits.elements, is_pooled=True)
+            self.kernels.append(Kernel(traits.elements, reads, [self._buffers[base]]))
+        return self._buffers.get(base)
+
+    def in_new_layout(self, node: Node) -> Buffer:
+        if node not in self._relaid:
+            traits = traits_of(node)
+            self._relaid[node] = Buffer(node, traits.nbytes, traits.elements, is_pooled=True)
+            reads = dict.fromkeys(self._expression(node).reads, False)
+            self.kernels.append(Kernel(traits.elements, reads, [self._relaid[node]]))
+        return self._relaid[node]
+
+    def _add_view(self, node: Node) -> None:
+        traits = traits_of(node)
+        operand = traits.operands[0]
+        base, keeps_order = self._views.get(operand, (operand, True))
+        self._views[node] = base, keeps_order and operand in traits.in_step
+        if traits.kind is Kind.STORED_VIEW:
+            self.stored(node)
+
+    def _add_call(self, node: Node, relaid: Sequence[Node]) -> None:
+        traits = traits_of(node)
+        operands = (
+            self.in_new_layout(n) if n in relaid else self.stored(n) for n in traits.operands
+        )
+        reads = dict.fromkeys(filter(None, operands), False)
+        writes = self._allocate(node, traits.writes_to_given_memory)
+        self.kernels.append(Kernel(None, reads, writes, traits.scratch))
+
+    def _add_scatter(self, node: Node) -> None:
+        traits = traits_of(node)
+        base, *others = traits.operands
+        copy = Buffer(node, traits.nbytes, traits.elements, is_pooled=True)
+        self.kernels.append(Kernel(traits.elements, dict(self._expression(base).reads), [copy]))
+        reads = {buffer: False for operand in others for buffer in self._expression(operand).reads}
+        self.kernels.append(Kernel(None, reads | {copy: True}, self._allocate(node, True)))
+
+    def _add_loop(self, node: Node, position: int) -> None:
+        traits = traits_of(node)
+        reads: dict[Buffer, bool] = {}
+        operations, is_transcendental = 1 << position, traits.is_transcendental
+        for operand in traits.operands:
+            source = self._expression(operand)
+            in_step = operand in traits.in_step
+            for buffer, is_in_step in source.reads.items():
+                reads[buffer] = reads.get(buffer, True) and is_in_step and in_step
+            operations |= source.operations
+            is_transcendental |= source.is_transcendental
+        if traits.kind is Kind.POINTWISE:
+            self._expressions[node] = Expression(reads, operations, is_transcendental)
+        else:
+            writes, reduces = self._allocate(node, True), traits.kind is Kind.REDUCTION
+            self.kernels.append(Kernel(traits.iterations, reads, writes, reduces=reduces))
+
+    def _allocate(self, node: Node, is_pooled: bool) -> list[Buffer]:
+        traits = traits_of(node)
+        if traits.parts is not None:
+            parts = {key: Buffer(node, *size, is_pooled) for key, size in traits.parts.items()}
+            self._parts[node] = parts
+            return list(parts.values())
+        size = self._sizes.get(node, traits.nbytes)
+        self._buffers[node] = Buffer(node, size, traits.elements, is_pooled)
+        return [self._buffers[node]]
+
+    def _expression(self, node: Node) -> Expression:
+        base, keeps_order = self._views.get(node, (node, True))
+        if base in self._expressions:
+            expression = self._expressions[base]
+        else:
+            if base not in self._buffers:  # The caller's: it takes no memory of the step's.
+                self._buffers[base] = Buffer(base, 0, traits_of(base).elements)
+            expression = Expression({self._buffers[base]: True})
+        if keeps_order:
+            return expression
+        return expression._replace(reads=dict.fromkeys(expression.reads, False))
+
+    def _is_worth_storing(self, node: Node, readers: int) -> bool:
+        expression = self._expressions.get(self._views.get(node, (node,))[0])
+        if expression is None:
+            return False
+        constants, reads = self._constants, len(expression.reads)
+        # Each read counts as an operation, and so does the constant that half of the nodes have.
+        operations = expression.operations.bit_count() * 3 // 2 + reads
+        if operations > constants.most_inlined_operations or reads > constants.most_inlined_reads:
+            return True
+        is_slow = expression.is_transcendental and constants.stores_transcendentals
+        return readers > 1 and (is_slow or reads > MOST_SHARED_READS)

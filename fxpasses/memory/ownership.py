@@ -1,0 +1,66 @@
+"""Which of the caller's memory backward may read.
+
+A graph's inputs and outputs are the caller's, who may write to them before backward. A write
+through `.data` or NumPy, or a batch norm's update, bumps no version counter, so nothing raises.
+"""
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch.fx import Graph, Node
+
+from ..graph.halves import is_tangent, mutated_inputs
+from ..graph.nodes import data_operands, data_users, outputs, tensor_of
+from ..graph.storage import is_view, view_root, with_views
+from .costs import PRODUCTS
+from .stock import Stock
+
+CASTS = (torch.ops.prims.convert_element_type.default, torch.ops.aten._to_copy.default)
+
+
+class Ownership:
+    """An operator may read the caller's memory in backward only where stock's backward does.
+
+    The one exception is the cast of a parameter for a matmul or a convolution, since eager mode
+    keeps that parameter whenever autocast is off.
+    """
+
+    def __init__(self, graph: Graph, stock: Stock, parameters: Collection[Node]) -> None:
+        self._stock = stock
+        self._mutated = mutated_inputs(graph)
+        self._parameters = set(parameters)
+        results = (node for node in outputs(graph)[: stock.num_outputs] if isinstance(node, Node))
+        self._outputs = {view_root(node) for node in results}
+
+    def may_read(self, reader: Node, operand: Node) -> bool:
+        """Whether `reader`, run in backward, may have `operand` without a private copy."""
+        if is_view(reader) or tensor_of(operand) is None:
+            return True
+        root = view_root(operand)
+        if root.op != "placeholder" and (root not in self._outputs or self.must_rebuild(root)):
+            return True
+        if root in self._mutated and "backward" not in reader.meta.get("partitioner_tag", ""):
+            return False  # By the time of backward it holds other values.
+        if is_tangent(root) or self.is_weights_cast(reader):
+            return True
+        # What a pass has added stands for a step of stock's backward.
+        is_stocks = reader.name in self._stock.in_backward or reader.name not in self._stock.names
+        return is_stocks and root.name in self._stock.saved
+
+    def is_misread_by(self, steps: Iterable[Node]) -> bool:
+        """Whether backward, if it ran these steps, would read what it may not."""
+        return not all(self.may_read(node, n) for node in steps for n in data_operands(node))
+
+    def must_rebuild(self, node: Node) -> bool:
+        """Whether `node` is an output that stock's backward computes again, and so never reads."""
+        return node in self._outputs and node.name in self._stock.in_backward
+
+    def is_weights_cast(self, node: Node) -> bool:
+        if node.target not in CASTS or "device" in node.kwargs:
+            return False
+        root = view_root(node.all_input_nodes[0])
+        readers = (user for view in with_views(node) for user in data_users(view))
+        is_factor = any(
+            getattr(user.target, "overloadpacket", None) in PRODUCTS for user in readers
+        )
+        return root in self._parameters and root not in self._mutated and is_factor

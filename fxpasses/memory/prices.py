@@ -1,0 +1,63 @@
+"""What it costs to save each value of a joint graph, and to compute it in backward."""
+
+import operator
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ..graph.nodes import data_operands, nbytes, tensor_of, value_of
+from ..graph.storage import is_view, view_root
+from .costs import bytes_passed_over
+from .cut import Costs
+from .device import constants_of
+from .ownership import Ownership
+from .packing import packed_bytes
+from .plan import Joint
+from .tags import RECOMPUTE
+
+
+class PrivateCopy(NamedTuple):
+    original: Node
+
+
+class Prices:
+    def __init__(self, joint: Joint, ownership: Ownership) -> None:
+        self._joint, self._ownership = joint, ownership
+        self._per_byte = constants_of(joint.graph).bytes_rebuilt_per_byte_saved
+        operands = [operand for node in joint.backward for operand in self._operands(node)]
+        self.needed = [v for v in (*operands, *joint.gradients) if v not in joint.backward]
+
+    def __call__(self, value: Node | PrivateCopy) -> Costs:
+        if isinstance(value, PrivateCopy):
+            return Costs(self._per_byte * nbytes(value_of(value.original)) + 1, None)
+        save, compute = self._of_node(value)
+        return Costs(save, compute, () if compute is None else self._operands(value))
+
+    def _of_node(self, node: Node) -> tuple[int | None, int | None]:
+        joint, value, policy = self._joint, value_of(node), node.meta.get("recompute")
+        is_tuple = isinstance(value, tuple | list | dict)
+        if node in joint.backward or node in joint.weights:
+            return 0, None
+        if node.op == "get_attr" or not (is_tuple or isinstance(value, torch.Tensor)):
+            return 0, None
+        if policy in RECOMPUTE or self._ownership.must_rebuild(node):
+            return None, 0
+        if node.op == "placeholder":
+            # The caller often holds an input anyway, so it wins a tie.
+            return self._saving(node) * 9 // 10, None
+        if is_view(node):
+            return (None, 0) if policy is None else (self._saving(view_root(node)), None)
+        save = None if is_tuple else self._saving(node)
+        if policy is not None:
+            return save, None
+        if node not in joint.forward or node.target is operator.getitem:
+            return save, 0
+        return save, bytes_passed_over(node) if node in joint.cheap else None
+
+    def _operands(self, reader: Node) -> list[Node | PrivateCopy]:
+        may_read = self._ownership.may_read
+        return [n if may_read(reader, n) else PrivateCopy(n) for n in data_operands(reader)]
+
+    def _saving(self, node: Node) -> int:
+        return self._per_byte * (packed_bytes(node) if tensor_of(node) is not None else 0) + 1

@@ -1,0 +1,55 @@
+"""Telling PyTorch's partitioner a plan."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ..graph.builder import Builder, reroute
+from ..graph.meta import WHY_SAVED
+from ..graph.nodes import is_collective, tensor_of
+from .plan import Plan
+
+aten = torch.ops.aten
+
+PRIVATE_COPY = "a private copy, since the caller may write to the original"
+RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def tag_for_partitioner(plan: Plan) -> None:
+    """Leave the partitioner no choice but the plan's. The user's own tags stand."""
+    for node in plan.joint.forward:
+        # A wait counts as a side effect, so each half that has its operands would run it.
+        if is_collective(node) and node.meta.get("recompute") not in RECOMPUTE:
+            node.meta["partitioner_tag"] = "must_be_in_forward"
+    for node in plan.rebuilt:
+        rebuild(node)
+    for node in plan.saved:
+        if node.op == "call_function" and tensor_of(node) is not None:
+            _save(node, is_needed_by_forward=node in plan.joint.forward)
+    for node, readers in plan.copied.items():
+        save_private_copy(node, readers)
+
+
+def rebuild(node: Node) -> None:
+    node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+
+
+def save_private_copy(node: Node, readers: Sequence[Node]) -> None:
+    after = node.next
+    while after.op == "placeholder":
+        after = after.next
+    copy = Builder(after, origin=readers[0]).call(aten.clone.default, node)
+    copy.meta[WHY_SAVED] = PRIVATE_COPY
+    reroute(readers, node, copy)
+    _save(copy, is_needed_by_forward=False)
+
+
+def _save(node: Node, is_needed_by_forward: bool) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if not is_needed_by_forward:
+        # The partitioner heeds a tag only on what forward needs, and keeps every assertion.
+        with node.graph.inserting_after(node):
+            check = node.graph.call_function(aten._assert_tensor_metadata.default, (node,))
+        check.meta.update(partitioner_tag="must_be_in_forward", val=None)

@@ -1,0 +1,79 @@
+"""What a compiled graph must leave to eager mode, where `safe_views` keeps copies in step."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from .. import _torch
+from ..graph.nodes import outputs, tensor_of, value_of
+from ..graph.storage import storage_of
+from ..graph.views import is_forbidden
+from ..pipeline import TracedContext, TracedPass
+
+
+class DeferCopiedViews(TracedPass):
+    """Make each returned view of an input that needs a copy after the compiled graph has run.
+
+    It declines in a graph that changes the grad mode, which a replayed view would not know.
+    """
+
+    def applies(self, graph_module: GraphModule, context: TracedContext) -> bool:
+        return graph_module is context.root and any(map(is_forbidden, graph_module.graph.nodes))
+
+    def run(self, graph_module: GraphModule, context: TracedContext) -> bool:
+        graph = graph_module.graph
+        results = outputs(graph)
+        chains = {node: _alias_chain(node) for node in results if isinstance(node, Node)}
+        deferred = {
+            node: chain
+            for node, chain in chains.items()
+            if chain[0].op == "placeholder" and any(map(is_forbidden, chain))
+        }
+        may_defer = not graph.find_nodes(op="call_function", target=_torch.set_grad_enabled)
+        for node in deferred:
+            made = "this view of an input needs a copy, so it is made after the graph"
+            self.remark(node, made if may_defer else "the grad mode changes", applied=may_defer)
+        if not (deferred and may_defer):
+            return False
+        steps = dict.fromkeys(step for chain in deferred.values() for step in chain[1:])
+        lengths = (n for step in steps for n in step.all_input_nodes[1:] if n.op != "placeholder")
+        kept = list(dict.fromkeys([*(node for node in results if node not in deferred), *lengths]))
+        epilogue = _epilogue(graph, kept, list(deferred.values()), results)
+        graph.output_node().args = (tuple(kept),)
+        context.wrappers.append(lambda compiled: lambda *args: epilogue(*args, *compiled(*args)))
+        return True
+
+
+def _alias_chain(node: Node) -> list[Node]:
+    chain = [node]
+    while node.all_input_nodes and (is_forbidden(node) or _aliases(node, node.all_input_nodes[0])):
+        node = node.all_input_nodes[0]
+        chain.append(node)
+    return chain[::-1]
+
+
+def _aliases(node: Node, source: Node) -> bool:
+    def storages(of: Node) -> set[Any]:
+        leaves = _torch.pytree.tree_leaves(value_of(of))
+        return {storage_of(leaf) for leaf in leaves if tensor_of(leaf) is not None}
+
+    return not storages(node).isdisjoint(storages(source))
+
+
+def _epilogue(
+    graph: Graph, kept: list[Any], chains: list[list[Node]], results: list[Any]
+) -> GraphModule:
+    """A graph from the old graph's inputs and `kept` to its `results`."""
+    new = Graph()
+    given = [*graph.find_nodes(op="placeholder"), *kept]
+    env = {node: new.placeholder(f"value_{i}") for i, node in enumerate(given)}
+    for chain in chains:
+        for source, step in itertools.pairwise(chain):
+            if value_of(step) is value_of(source):  # An in-place operator; it has already run.
+                env[step] = env[source]
+            elif step not in env:
+                env[step] = new.node_copy(step, env.__getitem__)
+    new.output(tuple(env[node] for node in results))
+    return GraphModule(torch.nn.Module(), new)

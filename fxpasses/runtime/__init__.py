@@ -1,0 +1,1 @@
+"""What runs during a step: custom operators, autograd functions and dispatch modes."""

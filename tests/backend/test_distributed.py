@@ -1,0 +1,79 @@
+"""Collectives stay as stock has them. `test_examples.py` checks gradients on two real ranks."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import fxpasses
+from fxpasses.graph.nodes import is_collective
+
+from ..helpers import leaves, remarks, step
+
+
+@pytest.fixture(autouse=True)
+def group():
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+class Collectives(fxpasses.Pass):
+    stage = "split"
+
+    def __init__(self):
+        self.by_graph = []
+
+    def rewrite(self, graph_module):
+        found = filter(is_collective, graph_module.graph.nodes)
+        self.by_graph.append([(node.target, node.meta["val"].shape) for node in found])
+        return False
+
+
+def gathered(shard):
+    return collectives.all_gather_tensor(shard, 0, dist.group.WORLD) * 1
+
+
+class ShardedLinear(torch.autograd.Function):
+    """Its backward has a collective that no gradient feeds, which could run in either half."""
+
+    @staticmethod
+    def forward(ctx, x, shard):
+        ctx.save_for_backward(shard)
+        return x @ gathered(shard)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ gathered(ctx.saved_tensors[0] * 2).t() / 2, None
+
+
+def model(x, shard):
+    x = ShardedLinear.apply(x, shard).relu()
+    x = nn.functional.gelu(collectives.all_reduce(x, "sum", dist.group.WORLD))
+    # Backward rebuilds the operand of this one, and must not go on to send it again.
+    return nn.functional.dropout(x.sin()) + collectives.all_reduce(x, "sum", dist.group.WORLD)
+
+
+def test_no_collective_is_repeated_moved_or_reordered():
+    args, spies = (*leaves((128, 64)), torch.randn(32, 64)), [Collectives(), Collectives()]
+    for passes, spy in zip(([], fxpasses.default_passes()), spies, strict=True):
+        backend = fxpasses.Backend([*passes, spy], "eager")
+        step(torch.compile(model, backend=backend, fullgraph=True), args)
+    stock, ours = (spy.by_graph for spy in spies)
+    assert ours == stock
+    assert all(stock)
+    assert remarks(backend.report, "PackSavedTensors")
+
+
+def test_a_report_on_one_rank_alone_talks_to_no_other(monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        torch._functorch.partitioners,
+        "_sync_decision_cross_ranks",
+        lambda graph, saved: calls.append(graph) or saved,
+    )
+    with torch._functorch.config.patch(_sync_decision_cross_ranks=True):
+        step(torch.compile(torch.sin, backend=fxpasses.Backend(compiler="eager")), leaves(3))
+    assert len(calls) == 1
