@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 import torch
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.fx_passes.post_grad import view_to_reshape
 
 import fxpasses
+from fxpasses import _torch
 
 aten = torch.ops.aten
 
@@ -41,6 +44,21 @@ def check_backend(function, args, compiler="eager", passes=None, reference=None,
     assert_same_step(compiled, reference or function, args)
     assert backend.report.graphs
     return backend.report
+
+
+def stock_backend(compiler):
+    """Stock Inductor. With "eager" its graphs run as they are, and no code is generated."""
+
+    def without_code(graph_module, inputs, options=None):
+        patches = {**(options or {}), "fallback_random": True}
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            return compile_fx(graph_module, inputs, inner_compile=as_it_is, config_patches=patches)
+
+    def as_it_is(half, inputs, **_):
+        view_to_reshape(half)  # The code generator's own first step.
+        return _torch.inductor.as_output_code(half)
+
+    return "inductor" if compiler == "inductor" else without_code
 
 
 def held_bytes(function, args, parameters=()):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _torch
 from .nodes import data_users, is_collective, is_operator, outputs, reads_only_metadata, tensor_of
@@ -13,6 +14,12 @@ from .storage import is_view, view_root
 def is_tangent(node: Node) -> bool:
     """Whether the node is the gradient of an output, as AOTAutograd names it."""
     return node.op == "placeholder" and str(node.target).startswith("tangents")
+
+
+def is_to_be_rebuilt(node: Node) -> bool:
+    """Whether a checkpoint, or a pass, has told the partitioner not to save `node`."""
+    policies = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
+    return node.meta.get("recompute") in policies
 
 
 def gradient_nodes(graph: Graph) -> dict[Node, None]:

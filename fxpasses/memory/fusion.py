@@ -1,19 +1,16 @@
 """Which loops Inductor fuses, and the order in which the kernels then run."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from .device import Constants
 from .kernels import Buffer, Kernel
 
 # Loops that only read the same buffer are not fused across more kernels than this.
 FARTHEST_FUSION = 64
 
 
-def fused(
-    kernels: Sequence[Kernel], results: Collection[Buffer], constants: Constants
-) -> list[Kernel]:
+def fused(kernels: Sequence[Kernel], results: Collection[Buffer]) -> list[Kernel]:
     """Loops of one size that share a buffer become one, unless a kernel has to run between."""
     maker = {buffer: i for i, kernel in enumerate(kernels) for buffer in kernel.writes}
     needs = [{maker[buffer] for buffer in kernel.reads if buffer in maker} for kernel in kernels]
@@ -25,28 +22,20 @@ def fused(
     for i, kernel in enumerate(kernels):
         for buffer in kernel.reads:
             readers[buffer].add(groups.leader[i])
-    order = groups.in_order()
-    result = {
-        g: _as_one([kernels[i] for i in groups.members[g]], g, readers, results) for g in order
-    }
-    if constants.groups_loops:
-        for pair in itertools.pairwise(order):
-            _pass_by_rows(result[pair[0]], result[pair[1]], set(pair), readers, results)
-    return list(result.values())
+    return [
+        _as_one([kernels[i] for i in groups.members[leader]], leader, readers, results)
+        for leader in groups.in_order()
+    ]
 
 
-def _pass_by_rows(
-    first: Kernel,
-    second: Kernel,
-    leaders: set[int],
-    readers: dict[Buffer, set[int]],
-    results: Collection[Buffer],
-) -> None:
-    """Two loops over the same rows share their outer loop, and pass one row between them."""
-    if first.elements == second.elements and any(member.reduces for member in first.members):
-        passed = (b for b in first.writes if second.reads.get(b) and b not in results)
-        row = next((buffer for buffer in passed if readers[buffer] <= leaders), None)
-        first.writes = [buffer for buffer in first.writes if buffer is not row]
+def share_outer_loops(kernels: Sequence[Kernel], results: Collection[Buffer]) -> None:
+    """On a CPU, a loop over the rows that the one before has reduced gets one row from it."""
+    readers = Counter(buffer for kernel in kernels for buffer in kernel.reads)
+    for first, second in itertools.pairwise(kernels):
+        if first.elements == second.elements and any(member.reduces for member in first.members):
+            passed = (b for b in first.writes if second.reads.get(b) and b not in results)
+            row = next((buffer for buffer in passed if readers[buffer] == 1), None)
+            first.writes = [buffer for buffer in first.writes if buffer is not row]
 
 
 def _candidates(kernels: Sequence[Kernel], maker: dict[Buffer, int]) -> list[tuple[int, int, int]]:

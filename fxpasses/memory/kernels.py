@@ -66,8 +66,7 @@ class Lowering:
         for position, node in enumerate(nodes):
             kind = traits_of(node).kind
             if node.target is operator.getitem and node.args[0] in self._parts:
-                part = self._parts[node.all_input_nodes[0]].get(node.args[1])
-                self._buffers.update({node: part} if part else {})
+                self._add_part(node)
             elif kind is Kind.VIEW or kind is Kind.STORED_VIEW:
                 self._add_view(node)
             elif kind is Kind.CALL:
@@ -96,6 +95,15 @@ class Lowering:
             reads = dict.fromkeys(self._expression(node).reads, False)
             self.kernels.append(Kernel(traits.elements, reads, [self._relaid[node]]))
         return self._relaid[node]
+
+    def _add_part(self, node: Node) -> None:
+        whole = self._parts[node.all_input_nodes[0]]
+        parts = {path[1:]: buffer for path, buffer in whole.items() if path[0] == node.args[1]}
+        if () in parts:
+            self._buffers[node] = parts[()]
+            self._buffers[node].node = node
+        else:
+            self._parts[node] = parts
 
     def _add_view(self, node: Node) -> None:
         traits = traits_of(node)

@@ -1,7 +1,8 @@
 """The one model of memory: the bytes that are alive at each point of a step.
 
 It follows Inductor from the graphs alone: what is stored (`kernels`), which loops are fused
-(`fusion`), and when each buffer is allocated, overwritten and freed.
+(`fusion`), their order (`ordering`), and when each buffer is allocated, overwritten
+and freed.
 """
 
 import itertools
@@ -11,9 +12,10 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from .device import Constants
-from .fusion import fused
+from .fusion import fused, share_outer_loops
 from .kernels import Buffer, Kernel, Lowering
 from .operators import traits_of
+from .ordering import for_least_peak
 from .step import Step
 
 # Less than this is lost in an allocator's rounding, and is no reason to decline a rewrite.
@@ -85,7 +87,9 @@ def _run(
     read_only: Collection[Buffer] = (),
 ) -> tuple[list[int], list[Node]]:
     """The bytes alive during each call, and the nodes that were made and are alive at the most."""
-    kernels = fused(kernels, at_end, constants)
+    kernels = for_least_peak(fused(kernels, at_end), at_end)
+    if constants.groups_loops:
+        share_outer_loops(kernels, at_end)
     members = [member for kernel in kernels for member in kernel.members or [kernel]]
     last_reader = {buffer: member for member in members for buffer in member.reads}
     alive, made = set(at_start), dict[Buffer, None]()

@@ -2,7 +2,7 @@
 
 import enum
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -73,7 +73,7 @@ class Traits(NamedTuple):
     operands: list[Node]
     nbytes: int
     elements: int
-    parts: Mapping[Any, tuple[int, int]] | None  # The same two, for each of several results.
+    parts: Mapping[Any, tuple[int, int]] | None  # The same two for several results, by path.
     iterations: int  # Of its loop.
     in_step: list[Node]  # The operands whose elements stay at their places.
     is_transcendental: bool
@@ -94,10 +94,7 @@ def _traits(node: Node) -> Traits:
     name, value = getattr(packet_of(node), "__name__", ""), value_of(node)
     operands = [operand for operand in data_operands(node) if _holds_tensors(operand)]
     kind, (size, elements) = _kind(node, name, operands), _size(value)
-    parts = None
-    if isinstance(value, tuple | list | dict):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        parts = {key: _size(part) for key, part in items}
+    parts = dict(_parts(value)) if isinstance(value, tuple | list | dict) else None
     iterations = _size(value_of(operands[0]))[1] if kind is Kind.REDUCTION else elements
     scratch = SCRATCH.get(str(packet_of(node)))
     return Traits(
@@ -146,6 +143,14 @@ def _holds_tensors(node: Node) -> bool:
     if isinstance(value, tuple | list | dict):
         return any(isinstance(leaf, torch.Tensor) for leaf in _torch.pytree.tree_leaves(value))
     return isinstance(value, torch.Tensor)
+
+
+def _parts(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, tuple[int, int]]]:
+    if isinstance(value, tuple | list | dict):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _parts(part, (*path, key))
+    else:
+        yield path, _size(value)
 
 
 def _size(value: Any) -> tuple[int, int]:

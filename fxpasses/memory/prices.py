@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from ..graph.halves import is_to_be_rebuilt
 from ..graph.nodes import data_operands, nbytes, tensor_of, value_of
 from ..graph.storage import is_view, view_root
 from .costs import bytes_passed_over
@@ -14,7 +15,6 @@ from .device import constants_of
 from .ownership import Ownership
 from .packing import packed_bytes
 from .plan import Joint
-from .tags import RECOMPUTE
 
 
 class PrivateCopy(NamedTuple):
@@ -41,7 +41,7 @@ class Prices:
             return 0, None
         if node.op == "get_attr" or not (is_tuple or isinstance(value, torch.Tensor)):
             return 0, None
-        if policy in RECOMPUTE or self._ownership.must_rebuild(node):
+        if is_to_be_rebuilt(node) or self._ownership.must_rebuild(node):
             return None, 0
         if node.op == "placeholder":
             # The caller often holds an input anyway, so it wins a tie.

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from torch.fx import GraphModule
 
 from .. import _torch
-from ..graph.halves import saved_by_forward
+from ..graph.halves import is_to_be_rebuilt, saved_by_forward
+from ..graph.nodes import is_random
 
 Pair = tuple[GraphModule, GraphModule]
 
@@ -39,7 +40,9 @@ class Stock:
 
     @functools.cached_property
     def in_backward(self) -> set[str]:
-        return _calls(self.pair[1])
+        # A random operator that the user's checkpoint repeats is wrapped, under another name.
+        random = filter(is_random, self.joint.graph.nodes)
+        return _calls(self.pair[1]) | {n.name for n in random if is_to_be_rebuilt(n)}
 
 
 def _calls(graph_module: GraphModule) -> set[str]:

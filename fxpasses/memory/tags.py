@@ -7,6 +7,7 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graph.builder import Builder, reroute
+from ..graph.halves import is_to_be_rebuilt
 from ..graph.meta import WHY_SAVED
 from ..graph.nodes import is_collective, tensor_of
 from .plan import Plan
@@ -14,14 +15,13 @@ from .plan import Plan
 aten = torch.ops.aten
 
 PRIVATE_COPY = "a private copy, since the caller may write to the original"
-RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def tag_for_partitioner(plan: Plan) -> None:
     """Leave the partitioner no choice but the plan's. The user's own tags stand."""
     for node in plan.joint.forward:
         # A wait counts as a side effect, so each half that has its operands would run it.
-        if is_collective(node) and node.meta.get("recompute") not in RECOMPUTE:
+        if is_collective(node) and not is_to_be_rebuilt(node):
             node.meta["partitioner_tag"] = "must_be_in_forward"
     for node in plan.rebuilt:
         rebuild(node)

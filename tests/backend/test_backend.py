@@ -34,8 +34,11 @@ def test_the_name_trains_and_logs(caplog):
 
 @pytest.mark.parametrize("no_gradients", [torch.no_grad, torch.inference_mode])
 def test_inference(no_gradients, compiler):
+    spies = [Spy("joint"), Spy("split")]
     with no_gradients():
-        assert check_backend(network(), image(), compiler).saved_bytes_after == 0
+        report = check_backend(network(), image(), compiler, [*fxpasses.default_passes(), *spies])
+    assert [len(spy.seen) for spy in spies] == [1, 1]  # One graph, and no backward.
+    assert report.graphs[0].label.endswith("no gradients")
 
 
 def test_the_report_spans_graph_breaks_and_counts_each_tensor_once():

@@ -27,6 +27,7 @@ from ..helpers import (
     leaves,
     remarks,
     step,
+    stock_backend,
 )
 
 
@@ -58,9 +59,13 @@ def compiled(model, compiler="eager", passes=None, **options):
     return torch.compile(model, backend=Backend(passes, compiler), **options)
 
 
+def stock_compiled(model, compiler="eager", **options):
+    return torch.compile(model, backend=stock_backend(compiler), **options)
+
+
 def share_held(ours, model, args, **options):
     parameters = list(model.parameters()) if isinstance(model, nn.Module) else ()
-    stock = compiled(model, passes=[], **options)
+    stock = stock_compiled(model, **options)
     return held_bytes(ours, args, parameters) / held_bytes(stock, args, parameters)
 
 
@@ -68,7 +73,7 @@ def share_held(ours, model, args, **options):
 def test_dynamic_shapes_compile_no_more_often_than_stock(dynamic):
     model = convnet()
     counts = []
-    for backend in (Backend([], "eager"), Backend(compiler="eager")):
+    for backend in (stock_backend("eager"), Backend(compiler="eager")):
         torch.compiler.reset()
         counter = CompileCounterWithBackend(backend)
         function = torch.compile(model, backend=counter, dynamic=dynamic)
@@ -98,7 +103,7 @@ def test_bfloat16_autocast(make, shape, most, device):
     model, args = make(), (torch.randn(shape),)
     with torch.autocast(device, torch.bfloat16, cache_enabled=False):
         ours = compiled(model)
-        assert_same_step(ours, compiled(model, passes=[]), args, tolerance=2e-2)
+        assert_same_step(ours, stock_compiled(model), args, tolerance=2e-2)
         assert share_held(ours, model, args) < most
 
 
@@ -280,7 +285,7 @@ def test_values_that_are_not_finite_spread_as_in_stock(compiler):
     for image, value in zip(x, [torch.nan, torch.inf, -torch.inf], strict=False):
         image[0, 3, 3] = image[:, 8:, 8:] = value
     args = (x.requires_grad_(),)
-    assert_same_step(compiled(model, compiler), compiled(model, compiler, passes=[]), args)
+    assert_same_step(compiled(model, compiler), stock_compiled(model, compiler), args)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])

@@ -95,7 +95,8 @@ def test_unused_returned_logits_get_no_gradient_of_zeros():
     assert logits.mul_(2).grad_fn is not None
     with torch.profiler.profile(profile_memory=True) as trace:
         loss.backward()
-    assert max(event.self_cpu_memory_usage for event in trace.events()) < logits.nbytes
+    usage = "self_cpu_memory_usage" if logits.is_cpu else "self_device_memory_usage"
+    assert 0 < max(getattr(event, usage) for event in trace.events()) < logits.nbytes
 
 
 def test_symbolic_sizes_compile_once():
@@ -194,3 +195,82 @@ def test_leaves_inference_small_heads_and_exported_programs():
     assert not remarks(check_backend(Model(), batch(1, 4)), NAME)
     with torch.no_grad():
         assert not remarks(check_backend(Model(), batch()), NAME)
+
+
+def head_problem(trains_head):
+    weight = torch.randn(CLASSES, WIDTH, requires_grad=trains_head)
+    return (*leaves((40, WIDTH)), weight, *leaves(CLASSES), torch.randint(CLASSES, (40,)))
+
+
+def assigned(logits, labels):
+    kept = torch.zeros(2, *logits.shape)
+    kept[0] = logits
+    return F.cross_entropy(logits, labels) + kept.square().mean()
+
+
+def scaled_through_data(logits, labels):
+    logits.data.div_(2)
+    return F.cross_entropy(logits, labels)
+
+
+@pytest.mark.parametrize(
+    ("loss", "why"), [(assigned, "also feed setitem"), (scaled_through_data, "are written to")]
+)
+def test_declines_for_writes_that_dynamos_graph_hides(loss, why):
+    report = check_backend(lambda x, w, b, y: loss(F.linear(x, w, b), y), head_problem(True))
+    (remark,) = remarks(report, NAME, applied=False)
+    assert why in remark.reason
+
+
+def test_returned_logits_of_an_input_that_is_then_overwritten(compiler):
+    def model(x, weight, bias, labels):
+        hidden = x * 2
+        logits = F.linear(hidden, weight, bias)
+        return F.cross_entropy(logits, labels), logits, hidden.mul_(3)
+
+    assert remarks(check_backend(model, head_problem(False), compiler), NAME)
+
+
+@pytest.mark.parametrize("trains_bias", [False, True])
+def test_a_row_that_is_sliced_off_does_not_spread_its_nan(trains_bias):
+    def model(x, weight, bias, labels):
+        return F.cross_entropy(F.linear(x, weight, bias)[:-1], labels[:-1])
+
+    x, weight, bias, labels = head_problem(False)
+    x.data[-1] = torch.nan
+    args = x, weight, bias.requires_grad_(trains_bias), labels
+    assert remarks(check_backend(model, args), NAME)
+
+
+def test_a_second_derivative_raises(compiler):
+    x, weight, _, labels = head_problem(False)
+    backend = fxpasses.Backend(compiler=compiler)
+    loss = torch.compile(lambda x: F.cross_entropy(F.linear(x, weight), labels), backend=backend)(x)
+    assert remarks(backend.report, NAME)
+    with pytest.raises(RuntimeError, match=r"double backward|donated buffers"):
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        torch.autograd.grad(loss + slope.square().sum(), x)
+
+
+def test_float16_reads_no_bias_that_was_updated_before_backward():
+    def run(forward):
+        x, weight, bias, labels = (t.detach().clone() for t in args)
+        x, weight, bias = x.half().requires_grad_(), weight.half(), bias.half()
+        loss = forward(x, weight, bias, labels)
+        bias.neg_()
+        return torch.autograd.grad(loss * 64, x)
+
+    def model(x, weight, bias, labels):
+        return F.cross_entropy(F.linear(x, weight, bias).float(), labels)
+
+    args, backend = head_problem(False), fxpasses.Backend([NAME], "eager")
+    ours = run(torch.compile(model, backend=backend))
+    assert remarks(backend.report, NAME)
+    torch.testing.assert_close(ours, run(model), rtol=1e-2, atol=1e-2)
+
+
+def test_a_loss_that_is_only_logged_gives_the_head_no_gradient():
+    def model(x, weight, bias, labels):
+        return x.sin(), F.cross_entropy(F.linear(x, weight, bias), labels).detach()
+
+    assert not remarks(check_backend(model, head_problem(True)), NAME)

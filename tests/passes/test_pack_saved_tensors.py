@@ -5,7 +5,7 @@ from torch import nn
 
 import fxpasses
 
-from ..helpers import assert_same_step, check_backend, frozen, leaves, remarks
+from ..helpers import assert_same_step, check_backend, frozen, leaves, remarks, stock_backend
 
 NAME = "PackSavedTensors"
 
@@ -26,7 +26,7 @@ def test_only_bits_are_saved(name):
     with torch.no_grad():
         x[0, 0, :4] = torch.tensor([0, torch.nan, torch.inf, -torch.inf])
     # Stock is the reference because at NaN some of its decompositions differ from eager.
-    stock = torch.compile(lambda x: function(x) * 3, backend=fxpasses.Backend([], "eager"))
+    stock = torch.compile(lambda x: function(x) * 3, backend=stock_backend("eager"))
     report = check_backend(lambda x: function(x) * 3, (x,), reference=stock)
     assert report.saved_bytes_after == x.numel() * bits // 8
     assert len(remarks(report, NAME)) == 1

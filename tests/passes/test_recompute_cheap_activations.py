@@ -49,8 +49,7 @@ def test_norm_and_activation_outputs_are_rebuilt(compiler):
 def test_no_matmul_convolution_or_random_number_is_repeated():
     model = nn.Sequential(nn.Conv1d(2, 64, 1), nn.Tanh(), nn.Dropout(), block())
     _, _, backward = split(model, leaves((4, 2, 32)))
-    _, _, stock = split(model, leaves((4, 2, 32)), passes=())
-    assert count(backward, aten.mm.default) == count(stock, aten.mm.default)
+    assert count(backward, aten.mm.default) == 2 * 3  # Two gradients for each linear layer.
     repeated = {aten.addmm.default, aten.convolution.default, aten.native_dropout.default}
     assert not repeated & {node.target for node in backward.graph.nodes}
 
@@ -61,13 +60,16 @@ def test_attention_is_repeated_only_when_nearly_free(length, repeats, device):
         query, key, value = (x @ weight).chunk(3, -1)
         return F.scaled_dot_product_attention(query, key, value) @ weight
 
-    _, _, backward = split(
+    _, forward, backward = split(
         attend, (*leaves((1, 2, length, 64)), (torch.randn(64, 192) / 8).requires_grad_())
     )
-    fused = aten._scaled_dot_product_flash_attention_for_cpu.default
-    assert sum(fused in (node.target, *node.args) for node in backward.graph.nodes) == (
-        repeats if device == "cpu" else 0
-    )
+
+    def fused_forwards(half):
+        calls = (str(part) for node in half.graph.nodes for part in (node.target, *node.args[:1]))
+        return sum("aten._scaled_dot_product" in call and "backward" not in call for call in calls)
+
+    assert fused_forwards(forward) == 1
+    assert fused_forwards(backward) == (repeats if device == "cpu" else 0)
 
 
 def test_nothing_to_gain_changes_nothing():

@@ -29,14 +29,14 @@ def test_a_convolution_saves_the_weight_itself():
         leaves((1, 64, 6, 6)),
     )
 
-    def saved_addresses(passes):
+    def saved_addresses(backend):
         torch.compiler.reset()
-        out = torch.compile(model, backend=fxpasses.Backend(passes))(*args)
+        out = torch.compile(model, backend=backend)(*args)
         return {tensor.data_ptr() for tensor in out.grad_fn.saved_tensors}
 
     originals = {model[0].weight.data_ptr(), model[1].weight.data_ptr(), args[0].data_ptr()}
-    assert originals <= saved_addresses([NAME])
-    assert not originals & saved_addresses([])
+    assert originals <= saved_addresses(fxpasses.Backend([NAME]))
+    assert not originals & saved_addresses("inductor")
     check_backend(model, args, "inductor", [NAME])
 
 

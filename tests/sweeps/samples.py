@@ -21,6 +21,9 @@ from fxpasses.memory.device import CPU
 
 from .common import attempt, is_close, operators, run_command_line
 
+DEFAULT_PASSES = {type(item).__name__ for item in fxpasses.default_passes()}
+ONLY_THROUGH_INDUCTOR = "differs from eager without generated code, and is right with it"
+
 
 class Case(NamedTuple):
     name: str
@@ -111,14 +114,17 @@ def verdict(case, compiler):
         return "skipped: eager rejects it", ()
     backend = fxpasses.Backend(compiler=compiler)
     actual, error = attempt(observe, case, backend)
-    rewriters = tuple(sorted({r.pass_name for r in backend.report.remarks if r.applied}))
+    rewriters = tuple(
+        sorted({r.pass_name for r in backend.report.remarks if r.applied} & DEFAULT_PASSES)
+    )
     if not error and is_close(actual, expected):
         return "right, rewritten" if rewriters else "right, nothing to rewrite", rewriters
     stock, stock_error = attempt(observe, case, "inductor")
     if stock_error or not is_close(stock, expected):
         return "skipped: stock Inductor fails it too", ()
-    if compiler == "eager":  # Stock had Inductor's kernels, so the comparison needs them too.
-        return verdict(case, "inductor")
+    if compiler == "eager":  # Stock had Inductor's kernels, which may be what made it right.
+        retried, rewriters = verdict(case, "inductor")
+        return ONLY_THROUGH_INDUCTOR if retried.startswith("right") else retried, rewriters
     return f"FAILED: {error or 'silently wrong'}", rewriters
 
 

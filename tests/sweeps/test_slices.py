@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from . import samples, views
+from . import programs, samples, views
 
 OPERATORS = ["stft", "zeros_like", "index_select", "matrix_exp", "nn.functional.batch_norm"]
 OPERATORS += ["view_as_complex", "roll", "nn.functional.max_pool2d", "linalg.qr", "tril"]
@@ -28,4 +28,14 @@ def test_pytorchs_own_samples(seed, device):
     chosen = random.Random(seed).sample(names, 12) + REWRITTEN[seed::2]
     verdicts = dict(samples.sweep(chosen, "eager", samples=2))
     assert {name: v for name, v in verdicts.items() if v.startswith("FAILED")} == {}
+    assert samples.ONLY_THROUGH_INDUCTOR not in verdicts.values()
     assert list(verdicts.values()).count("right, rewritten") >= 8
+
+
+@pytest.mark.parametrize("first", [0, 10, 20])
+def test_random_programs_that_write(first, device):
+    if device != "cpu":
+        pytest.skip("the programs write through NumPy")
+    verdicts = dict(programs.sweep([], "eager", first, count=10))
+    assert {seed: v for seed, v in verdicts.items() if v.startswith("FAILED")} == {}
+    assert sum(verdict.startswith("right") for verdict in verdicts.values()) >= 3

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 import fxpasses
 from fxpasses.graph.strides import may_overlap
 
+from ..helpers import stock_backend
 from .common import attempt, is_close, operators, run_command_line
 
 VIEW_ERRORS = ("Cannot view a tensor", "view size is not compatible")
@@ -61,8 +62,8 @@ def verdict(op, sample, layout, compiler):
         with guard():
             return observe(lambda x: function(layout(x)), sample.input, op.supports_autograd)
 
-    def compiled(function=program, passes=None):
-        return torch.compile(function, backend=fxpasses.Backend(passes, compiler))
+    def compiled():
+        return torch.compile(program, backend=fxpasses.Backend(compiler=compiler))
 
     def without_view(x):
         return (program(x, torch.flatten)[0].clone(memory_format=torch.contiguous_format),)
@@ -83,7 +84,9 @@ def verdict(op, sample, layout, compiler):
         return outcome
     if error and "UnsafeRewriteError" in error:
         return "refused"
-    stock, stock_error = attempt(run, oracle(compiled(without_view, passes=[])))
+    stock, stock_error = attempt(
+        run, oracle(torch.compile(without_view, backend=stock_backend(compiler)))
+    )
     if stock_error or not is_close(stock, expected):
         return "skipped: differs from eager without the view and the passes"
     return f"FAILED: {error}" if error else "FAILED: silently wrong"

@@ -1,0 +1,228 @@
+"""What the random programs are made of. A layer takes and returns [ROWS, WIDTH]."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+ROWS, WIDTH, CLASSES = 24, 8, 40
+
+
+class Part(nn.Module):
+    """`body(part, x, batch)`, with random buffers and parameters of these shapes and modules."""
+
+    def __init__(self, body, buffer=None, weight=None, **modules):
+        super().__init__()
+        self.body = body
+        self.register_buffer("buffer", buffer and torch.randn(buffer))
+        self.weight = weight and nn.Parameter(torch.randn(weight) / 2)
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def forward(self, x, batch):
+        return self.body(self, x, batch)
+
+
+def plain(make):
+    return lambda: Part(lambda part, x, batch: part.inner(x), inner=make())
+
+
+def function(body, **state):
+    return lambda: Part(body, **state)
+
+
+def linear():
+    return nn.Linear(WIDTH, WIDTH)
+
+
+def on_images(make):
+    def body(part, x, batch):
+        return part.inner(x.reshape(2, 4, 3, WIDTH)).reshape(ROWS, WIDTH)
+
+    return lambda: Part(body, inner=make())
+
+
+def refilled_queue(part, x, batch):
+    scores = x @ part.buffer.T
+    part.buffer.copy_(x.detach()[:WIDTH])
+    return scores
+
+
+def moving_average(part, x, batch):
+    y = (x * (part.buffer + 1)).sin()
+    part.buffer.mul_(0.5).add_(x.detach().mean(0))
+    return y
+
+
+def average_through_data(part, x, batch):
+    y = (x + part.buffer).sin()
+    part.buffer.data.sub_(x.detach().mean(0))
+    return y
+
+
+def weight_written_in_forward(part, x, batch):
+    y = (x + part.weight.exp()).tanh()
+    with torch.no_grad():
+        part.weight.mul_(-0.5)
+    return y
+
+
+def input_written_in_forward(part, x, batch):
+    y = x * (batch.extra - 1).cos()
+    batch.extra.neg_()
+    return y
+
+
+def assigned(part, x, batch):
+    kept = x.new_zeros(2, ROWS, WIDTH)
+    kept[0] = x
+    kept[1, :, ::2] = batch.extra[:, 1::2]
+    return (kept[0] + kept[1]).sin()
+
+
+def written_when_detached(part, x, batch):
+    y = x * 2
+    y.detach().clamp_(-1, 1)
+    return y.sin()
+
+
+def written_through_data(part, x, batch):
+    y = x + 1
+    y.data.mul_(0.5)
+    return y.cos()
+
+
+def embedded(part, x, batch):
+    return x * F.embedding(batch.labels, part.weight)
+
+
+def checkpointed(part, x, batch):
+    return checkpoint(part.inner, x, use_reentrant=False)
+
+
+def broken(part, x, batch):
+    torch._dynamo.graph_break()
+    return x.sin()
+
+
+LAYERS = {
+    "linear": plain(linear),
+    "mlp": plain(lambda: nn.Sequential(linear(), nn.GELU(), linear())),
+    "norm, linear": plain(lambda: nn.Sequential(nn.LayerNorm(WIDTH), linear())),
+    "rms norm, linear": plain(lambda: nn.Sequential(nn.RMSNorm(WIDTH), linear())),
+    "relu, linear": plain(lambda: nn.Sequential(nn.ReLU(), linear())),
+    "leaky relu": plain(nn.LeakyReLU),
+    "tanh": plain(nn.Tanh),
+    "dropout": plain(lambda: nn.Dropout(0.3)),
+    "batch norm": plain(lambda: nn.BatchNorm1d(WIDTH)),
+    "frozen batch norm": plain(lambda: nn.BatchNorm1d(WIDTH).eval()),
+    "weight norm": plain(lambda: nn.utils.parametrizations.weight_norm(linear())),
+    "conv": on_images(lambda: nn.Conv2d(4, 4, 3, padding=1)),
+    "conv, norm, relu": on_images(
+        lambda: nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    ),
+    "pools": on_images(lambda: nn.Sequential(nn.MaxPool2d(3, 1, 1), nn.AvgPool2d(3, 1, 1))),
+    "abs": function(lambda part, x, batch: x.abs()),
+    "normalize": function(lambda part, x, batch: (x - 0.5) / 0.25),
+    "softmax": function(lambda part, x, batch: x.softmax(-1) * 4),
+    "attention": function(lambda part, x, batch: F.scaled_dot_product_attention(x, x, x)),
+    "bias, sin": function(lambda part, x, batch: (x + part.weight).sin(), weight=(WIDTH,)),
+    "scale by a buffer": function(lambda part, x, batch: x * part.buffer.exp(), buffer=(WIDTH,)),
+    "product with a buffer": function(
+        lambda part, x, batch: x @ part.buffer, buffer=(WIDTH, WIDTH)
+    ),
+    "masked weight": function(
+        lambda part, x, batch: x @ (part.weight * (part.buffer > 0)),
+        buffer=(WIDTH, WIDTH),
+        weight=(WIDTH, WIDTH),
+    ),
+    "gate by an input": function(lambda part, x, batch: x * (batch.extra * 2).sigmoid()),
+    "mask by an input": function(lambda part, x, batch: x.masked_fill(batch.extra > 0.5, 0)),
+    "half of an input": function(
+        lambda part, x, batch: x * batch.extra[:, :1] + (x + batch.extra[:, 1:2]).sin()
+    ),
+    "embedding": function(embedded, weight=(CLASSES, WIDTH)),
+    "straight through": function(lambda part, x, batch: x + (x.sign() - x).detach()),
+    "times its data": function(lambda part, x, batch: x * x.data.cos()),
+    "refilled queue": function(refilled_queue, buffer=(WIDTH, WIDTH)),
+    "moving average": function(moving_average, buffer=(WIDTH,)),
+    "average through data": function(average_through_data, buffer=(WIDTH,)),
+    "weight written in forward": function(weight_written_in_forward, weight=(WIDTH,)),
+    "input written in forward": function(input_written_in_forward),
+    "assigned": function(assigned),
+    "written when detached": function(written_when_detached),
+    "written through data": function(written_through_data),
+    "checkpoint": lambda: Part(checkpointed, inner=nn.Sequential(nn.Tanh(), linear(), nn.SiLU())),
+    "graph break": function(broken),
+}
+
+
+def stored(logits, labels, hidden):
+    kept = logits.new_zeros(2, ROWS, CLASSES)
+    kept[0] = logits
+    return F.cross_entropy(logits, labels) + kept.square().mean()
+
+
+def copied(logits, labels, hidden):
+    kept = torch.zeros_like(logits)
+    loss = F.cross_entropy(logits, labels)
+    kept.copy_(logits)
+    return loss, kept
+
+
+def scaled_through_data(logits, labels, hidden):
+    logits.data.div_(2)
+    return F.cross_entropy(logits, labels)
+
+
+def scaled_after_the_loss(logits, labels, hidden):
+    loss = F.cross_entropy(logits.float(), labels)
+    logits.detach().mul_(2)
+    return loss, logits
+
+
+def loss_assigned(logits, labels, hidden):
+    losses = hidden.new_zeros(2)
+    losses[1] = F.cross_entropy(logits, labels)
+    return losses
+
+
+def labels_written(logits, labels, hidden):
+    labels = labels.clone()
+    labels[::3] = -100
+    return F.cross_entropy(logits, labels)
+
+
+# From a head's logits, the labels and the head's input to the program's results.
+LOSSES = {
+    "plain": lambda logits, labels, hidden: F.cross_entropy(logits, labels),
+    "sum": lambda logits, labels, hidden: F.cross_entropy(logits.float(), labels, reduction="sum"),
+    "shifted": lambda logits, labels, hidden: F.cross_entropy(logits[:-1], labels[1:]),
+    "logits returned": lambda logits, labels, hidden: (F.cross_entropy(logits, labels), logits),
+    "logits detached": lambda logits, labels, hidden: (
+        F.cross_entropy(logits, labels),
+        logits.detach(),
+    ),
+    "hidden written": lambda logits, labels, hidden: (
+        F.cross_entropy(logits, labels),
+        logits,
+        hidden.mul_(3),
+    ),
+    "only logged": lambda logits, labels, hidden: (
+        F.cross_entropy(logits, labels).detach(),
+        hidden.sin(),
+    ),
+    "two losses": lambda logits, labels, hidden: (
+        F.cross_entropy(logits, labels) + F.cross_entropy(logits[1:], labels[:-1])
+    ),
+    "with accuracy": lambda logits, labels, hidden: (
+        F.cross_entropy(logits, labels),
+        logits.argmax(-1) == labels,
+    ),
+    "stored": stored,
+    "copied": copied,
+    "scaled through data": scaled_through_data,
+    "scaled after the loss": scaled_after_the_loss,
+    "loss assigned": loss_assigned,
+    "labels written": labels_written,
+}
