@@ -1,0 +1,1 @@
+"""The Python side of `scripts/simulate-cuda`. See docs/cuda.md."""
