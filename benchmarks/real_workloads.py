@@ -124,7 +124,7 @@ def large_encoder(size: Size) -> dict[str, int]:
 
 def bert_large(size: Size) -> Job:
     """A classifier on BERT-large, dropout on, on 32 by 512 tokens."""
-    config = hf.BertConfig(**large_encoder(size))
+    config = hf.BertConfig(**large_encoder(size), vocab_size=size(30522))
     model = hf.BertForSequenceClassification(config).train()
     args = torch.randint(config.vocab_size, (32, size(512))), torch.randint(2, (32,))
 

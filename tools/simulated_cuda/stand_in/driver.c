@@ -77,3 +77,10 @@ REFUSES(cuLinkCreate_v2)
 REFUSES(cuLinkAddData_v2)
 REFUSES(cuLinkComplete)
 REFUSES(cuPointerGetAttributes)
+
+// The real runtime stops at this refusal. NVRTC reads the table all the same, and finds it empty.
+CUresult cuGetExportTable(const void **table, const CUuuid *id) {
+  static const size_t empty[64];
+  *table = empty;
+  return CUDA_ERROR_NOT_SUPPORTED;
+}

@@ -9,6 +9,15 @@ SUCCEEDS(cudaGetLastError)
 SUCCEEDS(cudaPeekAtLastError)
 SUCCEEDS(cudaDeviceSynchronize)
 
+const char *cudaGetErrorString(cudaError_t error) {
+  switch (error) {
+    case cudaSuccess: return "no error";
+    case cudaErrorMemoryAllocation: return "out of memory";
+    case cudaErrorInvalidDevice: return "invalid device ordinal";
+    default: return "the simulated CUDA runtime does not support this call";
+  }
+}
+
 cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **function, unsigned version,
                                              unsigned long long flags,
                                              enum cudaDriverEntryPointQueryResult *status) {
