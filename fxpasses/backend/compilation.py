@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .. import _torch
-from ..graph.meta import KEEP_STRIDES
+from ..graph.meta import KEEP_STRIDES, NO_REUSE
 from ..graph.nodes import outputs, tensor_of
 from ..graph.views import is_forbidden
 from ..pipeline import Compiler, Observer, Pipeline
@@ -55,7 +55,11 @@ class Compilation:
             if generates_code:
                 # Inductor would pickle our decompositions into its cache key, fail, and not cache.
                 options.pop("get_decomp_fn", None)
-                return _torch.compile_fx_inner(half, example_inputs, **options)
+                frees_early = NO_REUSE in half.graph.output_node().meta
+                with _torch.inductor_config.patch(
+                    {"allow_buffer_reuse": False} if frees_early else {}
+                ):
+                    return _torch.compile_fx_inner(half, example_inputs, **options)
             for own_pass in _torch.inductor.post_grad_passes() if is_eager else ():
                 own_pass(half.graph)
             return _torch.inductor.as_output_code(half)

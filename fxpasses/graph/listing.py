@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from .meta import KEEP_STRIDES
+from .meta import KEEP_STRIDES, NO_REUSE
 from .nodes import value_of
 
 
@@ -41,6 +41,7 @@ def _tags(node: Node) -> str:
     """Some passes change nothing but these instructions to the partitioner and to Inductor."""
     tags = [policy.name.lower()] if isinstance(policy := node.meta.get("recompute"), Enum) else []
     tags += ["keep_strides"] if KEEP_STRIDES in node.meta else []
+    tags += ["no_reuse"] if NO_REUSE in node.meta else []
     return f"  # {', '.join(tags)}" if tags else ""
 
 

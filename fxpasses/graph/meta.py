@@ -10,3 +10,5 @@ TRACED_COPY = "fxpasses_copy"
 GATHERED = "fxpasses_gathered"
 # On a factored gradient that is worth leaving unmultiplied.
 KEEP_FACTORS = "fxpasses_keep_factors"
+# On a graph's output: Inductor must not hold a dead buffer for reuse.
+NO_REUSE = "fxpasses_no_reuse"

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch
 
+CASTS = (torch.ops.prims.convert_element_type.default, torch.ops.aten._to_copy.default)
 METADATA_READS = {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "size", "dim"}
 METADATA_READS |= {"stride", "numel", "is_contiguous", "_assert_tensor_metadata"}
 METADATA_ATTRIBUTES = {"shape", "dtype", "device", "ndim", "requires_grad", "layout"}

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from .. import _torch
+from .nodes import data_users
 
 
 def is_view(node: Node) -> bool:
@@ -30,6 +31,11 @@ def with_views(node: Node) -> list[Node]:
     for member in family:
         family += [user for user in member.users if is_view(user)]
     return family
+
+
+def readers_of(node: Node) -> list[Node]:
+    """What computes with `node`, or returns it, directly or through views."""
+    return [user for view in with_views(node) for user in data_users(view) if not is_view(user)]
 
 
 def storage_of(tensor: torch.Tensor) -> Any:

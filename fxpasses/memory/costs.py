@@ -32,8 +32,6 @@ ATTENTION = {
     aten._scaled_dot_product_cudnn_attention,
 }
 ATTENTION_BACKWARD = {getattr(aten, f"{op.__name__}_backward") for op in ATTENTION}
-# These draw no random numbers, and need nothing from an earlier call.
-REPEATABLE_ATTENTION = {aten._scaled_dot_product_flash_attention_for_cpu.default}
 
 # These read only as much as they return.
 GATHERS = {aten.embedding, aten.index, aten._unsafe_index, aten.gather}
@@ -46,7 +44,7 @@ def cheap_nodes(graph: Graph) -> set[Node]:
     """The nodes that cost about as much as reading their operands, and give the same bits again."""
     listed = _torch.partitioner_op_list().recomputable_ops
     cheap = {node for node in graph.nodes if _is_cheap(node, listed)}
-    attention = [node for node in graph.nodes if node.target in REPEATABLE_ATTENTION]
+    attention = [node for node in graph.nodes if _is_repeatable_attention(node)]
     work = sum(map(multiplications, graph.nodes)) if attention else 0
     if sum(map(multiplications, attention)) <= constants_of(graph).most_attention_share * work:
         cheap.update(attention)
@@ -79,6 +77,10 @@ def multiplications(node: Node) -> int:
 
 def packet_of(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
+
+
+def _is_repeatable_attention(node: Node) -> bool:
+    return packet_of(node) in ATTENTION and arguments(node)["dropout_p"] == 0
 
 
 def _is_cheap(node: Node, listed: set[object]) -> bool:

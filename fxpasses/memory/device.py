@@ -23,6 +23,9 @@ class Constants:
     # Below this, a kernel to pack and one to unpack cost more than the bytes are worth.
     smallest_packed_bytes: int
     vector_length: int
+    # Whether dropout's mask is packed as it is drawn. On a GPU that would take the drawing out of
+    # its kernel: a float32 for each element would be written, and the numbers would not be stock's.
+    packs_masks_as_drawn: bool
 
     # Inductor stores an expression that has more operations or reads than these.
     most_inlined_operations: int
@@ -31,6 +34,8 @@ class Constants:
     stores_transcendentals: bool
     # Whether neighbouring loops are one call, whose buffers are all alive throughout.
     groups_loops: bool
+    # Whether allocating is nearly free, so that reusing a buffer gains no time.
+    caches_allocations: bool
 
 
 CPU = Constants(
@@ -40,17 +45,21 @@ CPU = Constants(
     most_attention_share=0.03,
     smallest_packed_bytes=4096,
     vector_length=16,
+    packs_masks_as_drawn=True,
     most_inlined_operations=50,
     most_inlined_reads=12,
     stores_transcendentals=True,
     groups_loops=True,
+    caches_allocations=False,
 )
 GPU = replace(
     CPU,
+    packs_masks_as_drawn=False,
     most_inlined_operations=30,
     most_inlined_reads=8,
     stores_transcendentals=False,
     groups_loops=False,
+    caches_allocations=True,
 )
 
 

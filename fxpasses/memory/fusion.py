@@ -16,7 +16,8 @@ def fused(kernels: Sequence[Kernel], results: Collection[Buffer]) -> list[Kernel
     needs = [{maker[buffer] for buffer in kernel.reads if buffer in maker} for kernel in kernels]
     groups = _Groups(needs)
     for _, first, second in sorted(_candidates(kernels, maker)):
-        if not _depends_on_reduction(kernels, groups, first, second):
+        both = {groups.leader[first], groups.leader[second]}
+        if len(both) == 2 and _may_fuse([kernels[i] for g in both for i in groups.members[g]]):
             groups.join(first, second)
     readers: dict[Buffer, set[int]] = defaultdict(set)
     for i, kernel in enumerate(kernels):
@@ -32,7 +33,8 @@ def share_outer_loops(kernels: Sequence[Kernel], results: Collection[Buffer]) ->
     """On a CPU, a loop over the rows that the one before has reduced gets one row from it."""
     readers = Counter(buffer for kernel in kernels for buffer in kernel.reads)
     for first, second in itertools.pairwise(kernels):
-        if first.elements == second.elements and any(member.reduces for member in first.members):
+        reduces = [any(member.reduction for member in each.members) for each in (first, second)]
+        if first.elements == second.elements and reduces == [True, False]:
             passed = (b for b in first.writes if second.reads.get(b) and b not in results)
             row = next((buffer for buffer in passed if readers[buffer] == 1), None)
             first.writes = [buffer for buffer in first.writes if buffer is not row]
@@ -51,16 +53,17 @@ def _candidates(kernels: Sequence[Kernel], maker: dict[Buffer, int]) -> list[tup
                 if is_near and kernels[other].elements == kernel.elements:
                     shared[other, i] += buffer.elements
             users[buffer].append(i)
-        for buffer in () if kernel.reduces else kernel.writes:
+        for buffer in () if kernel.reduction else kernel.writes:
             users[buffer].append(i)
     return [(-size, first, second) for (first, second), size in shared.items()]
 
 
-def _depends_on_reduction(kernels: Sequence[Kernel], groups: "_Groups", *pair: int) -> bool:
-    """Whether one loop needs all of what the other writes, and not just its own element."""
-    members = [kernels[i] for one in pair for i in groups.members[groups.leader[one]]]
-    written = {buffer for kernel in members for buffer in kernel.writes}
-    return any(b in written and not in_step for k in members for b, in_step in k.reads.items())
+def _may_fuse(loops: Sequence[Kernel]) -> bool:
+    """Not if they reduce differently, or if one needs more of another than its own element."""
+    written = {buffer for loop in loops for buffer in loop.writes}
+    reads = (read for loop in loops for read in loop.reads.items())
+    is_local = all(is_in_step for buffer, is_in_step in reads if buffer in written)
+    return is_local and len({loop.reduction for loop in loops} - {None}) <= 1
 
 
 class _Groups:
@@ -83,7 +86,7 @@ class _Groups:
             first,
             second,
         }
-        if first == second or any(self._ancestors[other] & both for other in others):
+        if any(self._ancestors[other] & both for other in others):
             return
         joined = self._ancestors[first] | self._ancestors.pop(second)
         for i, ancestors in self._ancestors.items():

@@ -22,6 +22,7 @@ class Buffer:
     elements: int
     # Whether Inductor's own code allocates it, and may so take it from those that it has freed.
     is_pooled: bool = False
+    is_part: bool = False  # Of a call's several results. Such a buffer is never reused.
 
 
 @dataclass(eq=False)
@@ -32,7 +33,7 @@ class Kernel:
     reads: dict[Buffer, bool]  # True if the loop reads each element in its own turn, and only then.
     writes: list[Buffer]
     scratch: int = 0
-    reduces: bool = False
+    reduction: tuple[int, bool] | None = None
     members: list["Kernel"] = field(default_factory=list)  # The loops that were fused into it.
 
 
@@ -46,11 +47,16 @@ class Lowering:
     """Turns one half of a step into kernels, by the rules of Inductor's lowering."""
 
     def __init__(
-        self, constants: Constants, inputs: Mapping[Node, Buffer], sizes: Mapping[Node, int]
+        self,
+        constants: Constants,
+        inputs: Mapping[Node, Buffer],
+        *,
+        sizes: Mapping[Node, int] | None = None,
+        waits: Mapping[Node, Node] | None = None,
     ) -> None:
-        """`sizes` overrides the bytes of the nodes that are stored packed."""
+        """`sizes` overrides the bytes of the nodes that are stored packed. `waits` is a plan's."""
         self.kernels: list[Kernel] = []
-        self._constants, self._sizes = constants, sizes
+        self._constants, self._sizes, self._waits = constants, sizes or {}, waits or {}
         self._buffers: dict[Node, Buffer] = dict(inputs)
         self._expressions: dict[Node, Expression] = {}
         self._views: dict[Node, tuple[Node, bool]] = {}  # Each one's base, and if it keeps order.
@@ -121,6 +127,9 @@ class Lowering:
         reads = dict.fromkeys(filter(None, operands), False)
         writes = self._allocate(node, traits.writes_to_given_memory)
         self.kernels.append(Kernel(None, reads, writes, traits.scratch))
+        if node in self._waits:
+            awaited = self._buffers[self._waits[node]]
+            self._expressions[node] = Expression({writes[0]: True, awaited: False})
 
     def _add_scatter(self, node: Node) -> None:
         traits = traits_of(node)
@@ -144,13 +153,20 @@ class Lowering:
         if traits.kind is Kind.POINTWISE:
             self._expressions[node] = Expression(reads, operations, is_transcendental)
         else:
-            writes, reduces = self._allocate(node, True), traits.kind is Kind.REDUCTION
-            self.kernels.append(Kernel(traits.iterations, reads, writes, reduces=reduces))
+            writes = self._allocate(node, True)
+            if traits.reduction and not traits.reduction[1] and self._constants.groups_loops:
+                reads = dict.fromkeys(reads, False)  # On a CPU it walks down the columns, alone.
+            self.kernels.append(
+                Kernel(traits.iterations, reads, writes, reduction=traits.reduction)
+            )
 
     def _allocate(self, node: Node, is_pooled: bool) -> list[Buffer]:
         traits = traits_of(node)
         if traits.parts is not None:
-            parts = {key: Buffer(node, *size, is_pooled) for key, size in traits.parts.items()}
+            parts = {
+                key: Buffer(node, *size, is_pooled, not is_pooled)
+                for key, size in traits.parts.items()
+            }
             self._parts[node] = parts
             return list(parts.values())
         size = self._sizes.get(node, traits.nbytes)

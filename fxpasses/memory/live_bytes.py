@@ -1,21 +1,17 @@
 """The one model of memory: the bytes that are alive at each point of a step.
 
 It follows Inductor from the graphs alone: what is stored (`kernels`), which loops are fused
-(`fusion`), their order (`ordering`), and when each buffer is allocated, overwritten
-and freed.
+(`fusion`), in which order they run (`ordering`), and when memory is taken and freed (`allocation`).
 """
 
-import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
 
-from .device import Constants
-from .fusion import fused, share_outer_loops
-from .kernels import Buffer, Kernel, Lowering
+from .allocation import run
+from .kernels import Buffer, Lowering
 from .operators import traits_of
-from .ordering import for_least_peak
 from .step import Step
 
 # Less than this is lost in an allocator's rounding, and is no reason to decline a rewrite.
@@ -40,7 +36,7 @@ class Estimate(NamedTuple):
 def estimate(step: Step) -> Estimate:
     """Weights, and inputs that existed before the step, count for nothing."""
     given = {node: _buffer(node) for node in step.activations}
-    forward = Lowering(step.constants, given, step.packed_sizes)
+    forward = Lowering(step.constants, given, sizes=step.packed_sizes)
     forward.lower(step.forward, [*step.outputs, *step.saved.values()], step.relaid)
     relaid = step.saved_relaid
     saved = {
@@ -50,7 +46,7 @@ def estimate(step: Step) -> Estimate:
     received = {name: buffer for name, buffer in saved.items() if buffer is not None}
     received |= {node: _buffer(node) for node in step.tangents}
     copies = {node: _buffer(node) for node in step.copied}
-    backward = Lowering(step.constants, received | copies, {})
+    backward = Lowering(step.constants, received | copies, waits=step.waits)
     backward.lower(step.backward, step.gradients, step.relaid)
 
     def buffers(lowering: Lowering, nodes: Collection[Node]) -> set[Buffer]:
@@ -59,12 +55,12 @@ def estimate(step: Step) -> Estimate:
     outputs, gradients = buffers(forward, step.outputs), buffers(backward, step.gradients)
     for_backward = {*filter(None, saved.values()), *copies.values()}
     leaving = {*outputs, *for_backward, *given.values()}
-    first, _ = _run(forward.kernels, [*given.values(), *copies.values()], leaving, step.constants)
+    first = run(forward.kernels, [*given.values(), *copies.values()], leaving, step).totals
     kept = outputs if step.caller_holds_outputs else set()
     # Autograd holds the outputs' gradients until the whole graph has run.
     staying = {*kept, *gradients, *(received[node] for node in step.tangents)}
     alive = {*for_backward, *kept, *received.values()}
-    second, at_peak = _run(backward.kernels, alive, staying, step.constants, outputs)
+    second, at_peak = run(backward.kernels, alive, staying, step, outputs)
     first.append(_total(for_backward | kept))
     second.append(_total(kept | buffers(backward, step.lasting_gradients)))
     return Estimate(first, second, at_peak if max(second) >= max(first) else [])
@@ -77,69 +73,6 @@ def _buffer(node: Node) -> Buffer:
 
 def _total(buffers: Collection[Buffer]) -> int:
     return sum(buffer.nbytes for buffer in buffers)
-
-
-def _run(
-    kernels: Sequence[Kernel],
-    at_start: Collection[Buffer],
-    at_end: Collection[Buffer],
-    constants: Constants,
-    read_only: Collection[Buffer] = (),
-) -> tuple[list[int], list[Node]]:
-    """The bytes alive during each call, and the nodes that were made and are alive at the most."""
-    kernels = for_least_peak(fused(kernels, at_end), at_end)
-    if constants.groups_loops:
-        share_outer_loops(kernels, at_end)
-    members = [member for kernel in kernels for member in kernel.members or [kernel]]
-    last_reader = {buffer: member for member in members for buffer in member.reads}
-    alive, made = set(at_start), dict[Buffer, None]()
-    total = highest = _total(alive)
-    totals, at_peak = [total], []
-    for call in _calls(kernels, constants):
-        stored = {buffer for kernel in call for buffer in kernel.writes}
-        members = [member for kernel in call for member in kernel.members or [kernel]]
-        for member in members:
-            # A loop writes over an operand that it is the last to read, element by element.
-            spare = [
-                buffer
-                for buffer, is_in_step in member.reads.items()
-                if is_in_step and last_reader[buffer] is member and buffer in alive
-                if buffer not in at_end and buffer not in read_only
-            ]
-            for buffer in filter(stored.__contains__, member.writes):
-                twin = next((b for b in spare if _is_like(b, buffer)), None)
-                if twin is None:
-                    total += buffer.nbytes
-                else:
-                    spare.remove(twin)
-                    alive.remove(twin)
-                alive.add(buffer)
-                made[buffer] = None
-        totals.append(total + call[0].scratch)
-        if totals[-1] > highest:
-            highest, at_peak = totals[-1], [buffer.node for buffer in made if buffer in alive]
-        for buffer in _ending(members, last_reader):
-            if buffer in alive and buffer not in at_end:
-                alive.remove(buffer)
-                made.pop(buffer, None)
-                total -= buffer.nbytes
-    return totals, at_peak
-
-
-def _calls(kernels: Sequence[Kernel], constants: Constants) -> Iterator[list[Kernel]]:
-    for is_loop, run in itertools.groupby(kernels, lambda kernel: kernel.elements is not None):
-        together = list(run)
-        yield from [together] if is_loop and constants.groups_loops else ([k] for k in together)
-
-
-def _ending(call: list[Kernel], last_reader: Mapping[Buffer, Kernel]) -> Iterator[Buffer]:
-    for kernel in call:
-        touched = (*kernel.reads, *kernel.writes)
-        yield from (buffer for buffer in touched if last_reader.get(buffer, kernel) is kernel)
-
-
-def _is_like(first: Buffer, second: Buffer) -> bool:
-    return (first.nbytes, first.elements) == (second.nbytes, second.elements)
 
 
 def across_graphs(graphs: Sequence[tuple[Sequence[int], Sequence[int], int]]) -> list[list[int]]:

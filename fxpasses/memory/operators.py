@@ -12,7 +12,7 @@ from .. import _torch
 from ..graph.nodes import arguments, data_operands, nbytes, tensor_of, value_of
 from ..graph.storage import is_view
 from ..graph.strides import is_dense_in, memory_order
-from .costs import MATMULS, packet_of
+from .costs import ATTENTION_BACKWARD, MATMULS, packet_of
 
 
 class Kind(enum.Enum):
@@ -75,6 +75,7 @@ class Traits(NamedTuple):
     elements: int
     parts: Mapping[Any, tuple[int, int]] | None  # The same two for several results, by path.
     iterations: int  # Of its loop.
+    reduction: tuple[int, bool] | None  # How many results, and whether each is one of a row.
     in_step: list[Node]  # The operands whose elements stay at their places.
     is_transcendental: bool
     writes_to_given_memory: bool
@@ -101,7 +102,10 @@ def _traits(node: Node) -> Traits:
         kind,
         [] if name in ALLOCATING else operands,
         0 if name == "copy_" else size,
-        *(elements, parts, iterations),
+        elements,
+        parts,
+        iterations,
+        reduction=_reduction(node, operands[0]) if kind is Kind.REDUCTION else None,
         in_step=[n for n in operands if _reads_in_step(node, name, kind, n, iterations)],
         is_transcendental=name in TRANSCENDENTAL,
         writes_to_given_memory=packet_of(node) in MATMULS or name in ALLOCATING,
@@ -117,6 +121,14 @@ def _kind(node: Node, name: str, operands: list[Node]) -> Kind:
     if (is_view(node) or node.target is operator.getitem) and operands:
         return Kind.VIEW
     return Kind.POINTWISE if torch.Tag.pointwise in getattr(node.target, "tags", ()) else Kind.CALL
+
+
+def _reduction(node: Node, operand: Node) -> tuple[int, bool]:
+    source, value = value_of(operand), value_of(node)
+    dims = arguments(node).get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or range(source.ndim)
+    is_of_rows = not source.ndim or source.ndim - 1 in [dim % source.ndim for dim in dims]
+    return _size(value[0] if isinstance(value, tuple | list) else value)[1], is_of_rows
 
 
 def _reads_in_step(node: Node, name: str, kind: Kind, operand: Node, iterations: int) -> bool:
@@ -168,4 +180,11 @@ def _convolution_scratch(call: Mapping[str, Any]) -> int:
     return nbytes(weight) * (2 if wanted[1] else 1) if weight.is_cpu else 0
 
 
+def _attention_scratch(call: Mapping[str, Any]) -> int:
+    """A GPU's kernels sum the query's gradient in float32."""
+    query = call["query"]
+    return 0 if query.is_cpu or query.element_size() == 4 else 2 * nbytes(query)
+
+
+SCRATCH.update(dict.fromkeys(map(str, ATTENTION_BACKWARD), _attention_scratch))
 SCRATCH["aten.convolution"] = SCRATCH["aten.convolution_backward"] = _convolution_scratch

@@ -11,10 +11,12 @@ from collections.abc import Collection, Sequence
 from .kernels import Buffer, Kernel
 
 
-def for_least_peak(kernels: Sequence[Kernel], results: Collection[Buffer]) -> list[Kernel]:
+def for_least_peak(kernels: Sequence[Kernel], results: Collection[Buffer]) -> dict[Kernel, int]:
+    """The kernels in order, each with the bytes that Inductor expects to be alive at it."""
     flow = _Flow(kernels, results)
     orders = range(len(kernels)), flow.greedy(), flow.breadth_first(), flow.depth_first()
-    return [kernels[i] for i in min(orders, key=flow.peak)]
+    best = min(map(flow.expected, orders), key=lambda each: max(each.values(), default=0))
+    return {kernels[i]: total for i, total in best.items()}
 
 
 class _Flow:
@@ -44,16 +46,16 @@ class _Flow:
         self._at_start = sum(buffer.nbytes for buffer in self._readers if buffer not in maker)
         self._at_end = sum(buffer.nbytes for buffer in results if buffer in maker)
 
-    def peak(self, order: Sequence[int]) -> int:
+    def expected(self, order: Sequence[int]) -> dict[int, int]:
         reads: Counter[Buffer] = Counter()
-        alive = highest = self._at_start
+        alive, totals = self._at_start, {}
         for i in order:
             alive += self._takes[i]
-            highest = max(highest, alive)
+            totals[i] = alive
             reads.update(self._may_free[i])
             done = (b for b in self._may_free[i] if reads[b] == len(self._readers[b]))
             alive -= self._drops[i] + sum(buffer.nbytes for buffer in done)
-        return highest
+        return totals
 
     def greedy(self) -> list[int]:
         """Next a kernel that fits under the peak so far, and of those the one that frees most."""

@@ -6,16 +6,13 @@ through `.data` or NumPy, or a batch norm's update, bumps no version counter, so
 
 from collections.abc import Collection, Iterable
 
-import torch
 from torch.fx import Graph, Node
 
 from ..graph.halves import is_tangent, mutated_inputs
-from ..graph.nodes import data_operands, data_users, outputs, tensor_of
-from ..graph.storage import is_view, view_root, with_views
-from .costs import PRODUCTS
+from ..graph.nodes import CASTS, data_operands, outputs, tensor_of
+from ..graph.storage import is_view, readers_of, view_root
+from .costs import PRODUCTS, packet_of
 from .stock import Stock
-
-CASTS = (torch.ops.prims.convert_element_type.default, torch.ops.aten._to_copy.default)
 
 
 class Ownership:
@@ -59,8 +56,5 @@ class Ownership:
         if node.target not in CASTS or "device" in node.kwargs:
             return False
         root = view_root(node.all_input_nodes[0])
-        readers = (user for view in with_views(node) for user in data_users(view))
-        is_factor = any(
-            getattr(user.target, "overloadpacket", None) in PRODUCTS for user in readers
-        )
+        is_factor = any(packet_of(reader) in PRODUCTS for reader in readers_of(node))
         return root in self._parameters and root not in self._mutated and is_factor

@@ -47,6 +47,7 @@ class Plan:
     copied: Mapping[Node, tuple[Node, ...]]
     packed: Mapping[Node, Encoding]  # Those of `saved` that fit in fewer bits.
     order: tuple[Node, ...]  # Backward's steps. A rebuilt one comes just before it is first needed.
+    waits: Mapping[Node, Node]  # A step, and the one that has to finish before its result is read.
 
     @property
     def rebuilt(self) -> list[Node]:
@@ -54,8 +55,14 @@ class Plan:
         return [node for node in self.order if node not in self.joint.backward]
 
 
-def plan_for(joint: Joint, rebuilt: Collection[Node], ownership: Ownership | None = None) -> Plan:
+def plan_for(
+    joint: Joint,
+    rebuilt: Collection[Node],
+    ownership: Ownership | None = None,
+    waits: Mapping[Node, Node] | None = None,
+) -> Plan:
     """The plan in which backward computes what it needs of `rebuilt`, and is handed the rest."""
+    waits = waits or {}
     position = {node: i for i, node in enumerate(joint.graph.nodes)}
     order: dict[Node, None] = {}
     saved: dict[Node, None] = {}
@@ -79,9 +86,11 @@ def plan_for(joint: Joint, rebuilt: Collection[Node], ownership: Ownership | Non
         order.update(dict.fromkeys(sorted(lacking, key=position.__getitem__)))
 
     for step in (*joint.backward, *joint.gradients):
+        if step in waits:
+            add([waits[step]])
         add([step])
     packed = {node: encoding for node in saved if (encoding := encoding_of(node))}
-    return Plan(joint, tuple(saved), copied, packed, tuple(order))
+    return Plan(joint, tuple(saved), copied, packed, tuple(order), waits)
 
 
 def stocks_plan(joint: Joint, stock: Stock) -> Plan:

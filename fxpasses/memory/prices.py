@@ -16,6 +16,8 @@ from .ownership import Ownership
 from .packing import packed_bytes
 from .plan import Joint
 
+SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, type(None))
+
 
 class PrivateCopy(NamedTuple):
     original: Node
@@ -25,6 +27,7 @@ class Prices:
     def __init__(self, joint: Joint, ownership: Ownership) -> None:
         self._joint, self._ownership = joint, ownership
         self._per_byte = constants_of(joint.graph).bytes_rebuilt_per_byte_saved
+        self.unknown: list[Node] = []  # Those whose value is of a kind that has no price.
         operands = [operand for node in joint.backward for operand in self._operands(node)]
         self.needed = [v for v in (*operands, *joint.gradients) if v not in joint.backward]
 
@@ -39,8 +42,12 @@ class Prices:
         is_tuple = isinstance(value, tuple | list | dict)
         if node in joint.backward or node in joint.weights:
             return 0, None
-        if node.op == "get_attr" or not (is_tuple or isinstance(value, torch.Tensor)):
+        is_known = is_tuple or isinstance(value, torch.Tensor)
+        if node.op == "get_attr" or isinstance(value, SCALARS) or not (is_known or node.args):
             return 0, None
+        if not is_known:
+            self.unknown.append(node)
+            return None, None
         if is_to_be_rebuilt(node) or self._ownership.must_rebuild(node):
             return None, 0
         if node.op == "placeholder":

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule, Node
 
 from ..graph.halves import ancestors, is_tangent
-from ..graph.meta import KEEP_STRIDES
+from ..graph.meta import KEEP_STRIDES, NO_REUSE
 from ..graph.nodes import input_index, outputs, tensor_of
 from .device import Constants, constants_of
 from .layout import relaid_operands
@@ -27,9 +27,11 @@ class Step:
     relaid: Mapping[Node, Sequence[Node]]  # By convolution: the inputs that Inductor copies.
     activations: Collection[Node] = ()  # The inputs that an earlier graph computed.
     caller_holds_outputs: bool = True
+    reuses_buffers: bool = True
     # What a plan has decided, but its graph does not show yet.
     packed_sizes: Mapping[Node, int] = field(default_factory=dict)
     copied: Collection[Node] = ()
+    waits: Mapping[Node, Node] = field(default_factory=dict)
 
     @property
     def saved_relaid(self) -> set[Node]:
@@ -39,10 +41,10 @@ class Step:
 
 
 def planned_step(plan: Plan, *, packs: bool = True) -> Step:
-    joint = plan.joint
+    joint, constants = plan.joint, constants_of(plan.joint.graph)
     early = ancestors([*joint.forward, *plan.saved, *plan.copied])
     return Step(
-        constants_of(joint.graph),
+        constants,
         forward=[node for node in joint.graph.nodes if node in early],
         outputs=joint.outputs,
         saved={node: node for node in _tensors(plan.saved)},
@@ -52,8 +54,10 @@ def planned_step(plan: Plan, *, packs: bool = True) -> Step:
         lasting_gradients=joint.gradients,
         relaid={},
         activations=joint.activations,
+        reuses_buffers=not constants.caches_allocations,  # There it is turned off if it does harm.
         packed_sizes={node: packed_bytes(node) for node in plan.packed if packs},
         copied=plan.copied,
+        waits=plan.waits,
     )
 
 
@@ -90,6 +94,7 @@ def split_step(
         relaid=relaid,
         activations=computed,
         caller_holds_outputs=caller_holds_outputs,
+        reuses_buffers=NO_REUSE not in forward.graph.output_node().meta,
     )
 
 

@@ -7,9 +7,9 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graph.builder import Builder, reroute
-from ..graph.halves import is_to_be_rebuilt
+from ..graph.halves import ancestors, is_to_be_rebuilt
 from ..graph.meta import WHY_SAVED
-from ..graph.nodes import is_collective, tensor_of
+from ..graph.nodes import is_collective, tensor_of, value_of
 from .plan import Plan
 
 aten = torch.ops.aten
@@ -30,6 +30,8 @@ def tag_for_partitioner(plan: Plan) -> None:
             _save(node, is_needed_by_forward=node in plan.joint.forward)
     for node, readers in plan.copied.items():
         save_private_copy(node, readers)
+    for node, first in plan.waits.items():
+        _make_wait(node, first)
 
 
 def rebuild(node: Node) -> None:
@@ -44,6 +46,18 @@ def save_private_copy(node: Node, readers: Sequence[Node]) -> None:
     copy.meta[WHY_SAVED] = PRIVATE_COPY
     reroute(readers, node, copy)
     _save(copy, is_needed_by_forward=False)
+
+
+def _make_wait(node: Node, first: Node) -> None:
+    for earlier in sorted(step for step in ancestors([first]) if node < step):
+        node.prepend(earlier)
+    readers, build, element = list(node.users), Builder(node.next, origin=node), first
+    for _ in value_of(first).shape:
+        element = build.call(aten.select.int, element, 0, 0)
+    # A choice between equal values costs nothing, but Inductor cannot fuse across it. Its own
+    # `control_deps` would turn its caches off.
+    same = build.call(aten.where.self, build.call(aten.ne.Scalar, element, 0), node, node)
+    reroute(readers, node, same)
 
 
 def _save(node: Node, is_needed_by_forward: bool) -> None:

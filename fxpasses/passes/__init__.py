@@ -6,6 +6,7 @@ from ..pipeline import Pass, PassLike, Pipeline
 from .chunk_cross_entropy import ChunkCrossEntropy
 from .contiguous_before_view import ContiguousBeforeView
 from .defer_copied_views import DeferCopiedViews
+from .free_buffers_early import FreeBuffersEarly
 from .gather_max_pool_gradients import GatherMaxPoolGradients
 from .keep_lower_peak import KeepLowerPeak
 from .make_indices_contiguous import MakeIndicesContiguous
@@ -33,6 +34,7 @@ def default_passes() -> list[Pass]:
         SaveOriginalWeights(),
         RecomputeCheapActivations(),
         PackSavedTensors(),
+        FreeBuffersEarly(),
     ]
 
 

@@ -7,6 +7,7 @@ Where eager mode and stock Inductor agree, fxpasses must agree too, and must not
 
 import contextlib
 import random
+import re
 from typing import NamedTuple
 from unittest import mock
 
@@ -22,6 +23,7 @@ from .common import attempt, run_command_line
 from .program_parts import CLASSES, LAYERS, LOSSES, ROWS, WIDTH
 
 TARGETS = ("input", "extra", "labels", "buffers", "weights", "vectors", "outputs", "statistics")
+REFUSALS = "support double backward|donated buffers"
 
 
 class Program(NamedTuple):
@@ -167,9 +169,11 @@ def verdict(program, compiler):
     if agree(ours, expected, program):
         is_chunked = any(r.applied and "Chunk" in r.pass_name for r in backend.report.remarks)
         return "right, with a chunked head" if is_chunked else "right"
+    if error and program.ending == "second derivative" and re.search(REFUSALS, error):
+        return "a second derivative that raises"
     stock, stock_error = attempt(observe, program, stock_backend(compiler))
-    if program.ending == "second derivative" and stock_error:
-        return "a second derivative that raises" if error else "FAILED: a wrong second derivative"
+    if not error and stock_error and re.search(REFUSALS, stock_error):
+        return f"FAILED: a wrong second derivative: {program}"
     if not agree(stock, expected, program):
         return "skipped: stock Inductor differs from eager"
     if agree(ours, stock, program):

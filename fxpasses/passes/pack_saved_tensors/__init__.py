@@ -8,9 +8,10 @@ from ... import _torch
 from ...graph.builder import Builder, reroute
 from ...graph.listing import dtype_name
 from ...graph.meta import WHY_SAVED
-from ...graph.nodes import data_users, nbytes, outputs, torch_name, value_of
+from ...graph.nodes import CASTS, data_users, nbytes, outputs, torch_name, value_of
 from ...graph.storage import view_root
 from ...graph.strides import memory_order
+from ...memory.device import constants_for
 from ...memory.layout import CHANNELS_LAST, channels_last_nodes
 from ...memory.live_bytes import estimate
 from ...memory.packing import Encoding, encoding_of
@@ -102,10 +103,13 @@ class PackSavedTensors(SplitPass):
 
 def _pack_in_forward(node: Node, encoding: Encoding, order: Sequence[int]) -> Node:
     readers = [user for user in data_users(node) if user.op != "output"]
-    packed = pack(node, encoding, order)
+    is_random, source = _is_random_mask(node), node
+    if is_random and not constants_for(value_of(node).device).packs_masks_as_drawn:
+        source = Builder(node.next, origin=node).with_fixed_strides(node)
+    packed = pack(source, encoding, order)
     kind = dtype_name(value_of(node).dtype)
     packed.meta[WHY_SAVED] = f"{kind} values, packed into {encoding.bits} bit(s) each"
-    if readers and _is_random_mask(node):
+    if readers and is_random and source is node:
         # The random numbers then die before the tensor that they mask is written.
         build = Builder(packed.next, origin=node)
         reroute(readers, node, unpack(build, build.size(node), packed, node, encoding, order))
@@ -118,4 +122,6 @@ def _reads_strides(backward: GraphModule) -> bool:
 
 
 def _is_random_mask(node: Node) -> bool:
-    return any("inductor_random" in str(operand.target) for operand in node.all_input_nodes)
+    """In half precision the numbers are cast before they are compared."""
+    sources = (n.all_input_nodes[0] if n.target in CASTS else n for n in node.all_input_nodes)
+    return any("inductor_random" in str(source.target) for source in sources)

@@ -1,0 +1,104 @@
+"""When Inductor's code allocates, overwrites, reuses and frees each buffer."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from .device import Constants
+from .fusion import fused, share_outer_loops
+from .kernels import Buffer, Kernel
+from .ordering import for_least_peak
+from .step import Step
+
+
+class Run(NamedTuple):
+    totals: list[int]  # The bytes alive at the start, and then during each call.
+    at_peak: list[Node]  # What has been made and is still to be read at the most, oldest first.
+
+
+def run(
+    kernels: Sequence[Kernel],
+    at_start: Collection[Buffer],
+    at_end: Collection[Buffer],
+    step: Step,
+    read_only: Collection[Buffer] = (),
+) -> Run:
+    constants = step.constants
+    expected = for_least_peak(fused(kernels, at_end), at_end)
+    if constants.groups_loops:
+        share_outer_loops(list(expected), at_end)
+    calls = list(_calls(list(expected), constants))
+    loops = [[member for kernel in call for member in kernel.members or [kernel]] for call in calls]
+    last_reader = {buffer: loop for loop in itertools.chain(*loops) for buffer in loop.reads}
+    pool = _Pool([0, *(max(expected[kernel] for kernel in call) for call in calls)])
+    alive = set(at_start)
+    total = sum(buffer.nbytes for buffer in alive)
+    totals, lives = [total], dict[Buffer, range]()
+    for turn, (call, members) in enumerate(zip(calls, loops, strict=True), 1):
+        stored = {buffer for kernel in call for buffer in kernel.writes}
+        ending = []
+        for member in members:
+            touched = (*member.reads, *member.writes)
+            last = [b for b in touched if last_reader.get(b, member) is member and b not in at_end]
+            ending += last
+            # A loop writes over an operand that it is the last to read, element by element.
+            spare = [b for b in last if member.reads.get(b) and b not in read_only]
+            for buffer in filter(stored.__contains__, member.writes):
+                twin = next((b for b in spare if b in alive and _key(b) == _key(buffer)), None)
+                if twin is not None:
+                    alive.remove(twin)
+                    total -= twin.nbytes
+                else:
+                    for waiting in pool.take(buffer, turn):
+                        totals[waiting] += buffer.nbytes
+                alive.add(buffer)
+                total += buffer.nbytes
+                lives[buffer] = range(turn, len(calls) + 1)
+        totals.append(total + call[0].scratch)
+        for buffer in ending:
+            if buffer in lives:
+                lives[buffer] = range(lives[buffer].start, turn + 1)
+            if buffer in alive:
+                alive.remove(buffer)
+                total -= buffer.nbytes
+                if step.reuses_buffers and buffer in lives and not buffer.is_part:
+                    pool.give(buffer, turn)
+    peak = totals.index(max(totals))
+    return Run(totals, [buffer.node for buffer, life in lives.items() if peak in life])
+
+
+class _Pool:
+    """A freed buffer waits for a later one of its size, unless Inductor expects a higher peak."""
+
+    def __init__(self, expected: list[int]) -> None:
+        self._expected, self._peak = expected, max(expected)
+        self._freed_at: dict[tuple[int, int], list[int]] = defaultdict(list)
+
+    def give(self, buffer: Buffer, turn: int) -> None:
+        self._freed_at[_key(buffer)].append(turn)
+
+    def take(self, buffer: Buffer, turn: int) -> range:
+        """The turns through which memory waits for `buffer`. None if it is newly allocated."""
+        freed = self._freed_at[_key(buffer)]
+        if not (freed and buffer.is_pooled):
+            return range(0)
+        between = range(freed[-1] + 1, turn)
+        if any(self._expected[i] + buffer.nbytes > self._peak for i in between):
+            return range(0)
+        freed.pop()
+        for i in between:
+            self._expected[i] += buffer.nbytes
+        return between
+
+
+def _calls(kernels: Sequence[Kernel], constants: Constants) -> Iterator[list[Kernel]]:
+    for is_loop, found in itertools.groupby(kernels, lambda kernel: kernel.elements is not None):
+        together = list(found)
+        yield from [together] if is_loop and constants.groups_loops else ([k] for k in together)
+
+
+def _key(buffer: Buffer) -> tuple[int, int]:
+    return buffer.nbytes, buffer.elements
