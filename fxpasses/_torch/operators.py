@@ -19,7 +19,9 @@ def is_composite(op: Any) -> bool:
 def has_batching_rule(op: Any) -> bool:
     """Without one, `vmap` calls the kernel on each sample's slice."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return is_composite(op) or has_kernel(op.name(), "FuncTorchBatched")
+    # The last has the rules of random operators.
+    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode"
+    return any(has_kernel(op.name(), key) for key in keys)
 
 
 def default_overload(custom_op: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from .. import _torch
 from ..graph.nodes import is_operator, is_random, tensor_of
@@ -71,6 +71,20 @@ def make_batchable(graph_module: GraphModule) -> None:
                             operand, graph.call_method("contiguous", (operand,))
                         )
     graph_module.recompile()
+
+
+def looped_nodes(graph_module: GraphModule, shared: int) -> list[Node]:
+    """The calls that `vmap` makes once a sample. The first `shared` inputs do not vary."""
+    varying = set(graph_module.graph.find_nodes(op="placeholder")[shared:])
+    looped = []
+    for node in graph_module.graph.nodes:
+        if not varying.isdisjoint(node.all_input_nodes):
+            varying.add(node)
+            if is_operator(node) and not _torch.operators.has_batching_rule(node.target):
+                looped.append(node)
+        elif is_random(node):
+            varying.add(node)
+    return looped
 
 
 def over_samples(

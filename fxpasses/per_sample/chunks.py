@@ -10,13 +10,14 @@ from torch.fx import GraphModule, Node
 from .. import _torch
 from ..backend import default_backend
 from ..backend.garbage_collection import collecting_rarely
+from ..graph.listing import operation_name
 from ..graph.meta import KEEP_FACTORS
 from ..graph.nodes import is_random, outputs
 from ..pipeline import JointContext, Pipeline
 from ..recording import PassLog
-from ..report import GraphReport
+from ..report import GraphReport, Remark
 from .batch import Form
-from .batchable import agrees_with_autograd, make_batchable, over_samples
+from .batchable import agrees_with_autograd, looped_nodes, make_batchable, over_samples
 from .clipping import FACTORED, Gradients, Whole
 from .rehearsal import Rehearsal
 from .subject import Subject
@@ -59,6 +60,7 @@ def build_kernel(
         if not _torch.tracing.cannot_trace(error):
             raise
         return str(error).strip().partition("\n")[0]
+    record.remarks += _remarks_on_loops(graph_module, len(shared))
     function.graph.eliminate_dead_code()
     function.recompile()
     if compiler == "inductor":
@@ -70,6 +72,12 @@ def build_kernel(
             return function(*subject.shared, *chunk, *extras)
 
     return kernel
+
+
+def _remarks_on_loops(graph_module: GraphModule, shared: int) -> list[Remark]:
+    names = dict.fromkeys(map(operation_name, looped_nodes(graph_module, shared)))
+    reasons = (f"{name} has no batching rule, so it runs once a sample" for name in names)
+    return [Remark("per_sample", False, reason, "", "", "") for reason in reasons]
 
 
 def _batched(

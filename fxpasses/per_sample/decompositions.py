@@ -1,4 +1,4 @@
-"""Operators whose batching rules fail under autocast, or give Inductor slow loops."""
+"""Operators whose batching rules are missing, fail under autocast, or give Inductor slow loops."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,11 +14,21 @@ aten = torch.ops.aten
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     layer_norm = [aten.native_layer_norm, aten.native_layer_norm_backward]
-    return _torch.get_decompositions(layer_norm) | {
+    rms_norm = [aten._fused_rms_norm, aten._fused_rms_norm_backward]
+    return _torch.get_decompositions([*layer_norm, *rms_norm]) | {
+        aten._weight_norm_interface_backward.default: _weight_norm_backward,
         aten.native_group_norm.default: _group_norm,
         aten.native_group_norm_backward.default: _group_norm_backward,
         aten.avg_pool2d_backward.default: _average_pool_backward,
     }
+
+
+def _weight_norm_backward(
+    gradient: Tensor, direction: Tensor, gain: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    operands = (widened(tensor).contiguous() for tensor in (gradient, direction, gain, norms))
+    for_direction, for_gain = aten._weight_norm_differentiable_backward(*operands, dim)
+    return for_direction.to(direction.dtype), for_gain.to(gain.dtype)
 
 
 # PyTorch's own rules view an image as groups, which forces a transpose between convolutions that

@@ -75,9 +75,11 @@ class _Tape(EagerMode):
             self.obstacle = f"it calls {op.name()}, which hides the operators inside it"
         elif op is torch.ops.aten.lift_fresh.default:  # Made from a list or an array.
             self.steps.append((_layout(args[0]), _digest(args[0])))
+        elif op is torch.ops.aten._cudnn_init_dropout_state.default:
+            self.steps.append(op)  # It takes a new seed each time. The RNN's call has the rate.
         else:
             self.steps.append((op, self.describe(args), self.describe(tuple(kwargs.items()))))
-            if _torch.tracing.in_backward() and torch.Tag.nondeterministic_seeded in op.tags:
+            if _torch.tracing.in_backward() and _draws(op):
                 self.is_random_in_backward = True
         if any(storage_of(tensor) in self._kept for tensor in written_tensors(op, args, kwargs)):
             raise UnsafeRewriteError(
@@ -114,6 +116,11 @@ class _Tape(EagerMode):
         else:
             self.obstacle = "it reads a sparse or nested tensor that is not a buffer"
         return self._outside_numbers.setdefault(place, len(self._outside_numbers)), _layout(tensor)
+
+
+def _draws(op: Any) -> bool:
+    """The backward of CUDA's fused attention is tagged too, but only replays a saved seed."""
+    return torch.Tag.nondeterministic_seeded in op.tags and not op.name().endswith("_backward")
 
 
 def _layout(tensor: Tensor) -> Hashable:

@@ -12,6 +12,7 @@ from .. import _torch
 from ..graph.nodes import outputs
 from .batch import Form
 from .decompositions import decompositions
+from .recurrent_cells import CELL_RULES
 from .rehearsal import place_of
 from .subject import Subject
 
@@ -42,7 +43,8 @@ def trace_sample(subject: Subject, form: Form, sample: Sequence[Tensor]) -> Grap
 
     # Fused attention and recurrent kernels would run one sample at a time under `vmap`.
     with sdpa_kernel(SDPBackend.MATH), _torch.tracing.without_fused_recurrence():
-        traced = trace(step, inputs)
+        # The cells cannot wait for the second trace: the LSTM's fails on fake tensors with no bias.
+        traced = trace(step, inputs, CELL_RULES)
     _read_outside_tensors_from_inputs(traced, subject)
     with _torch.without_autocast():
         graph_module = trace(torch.func.functionalize(traced), inputs, decompositions())

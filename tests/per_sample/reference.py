@@ -69,4 +69,4 @@ def check(
 
 
 def is_batched(report):
-    return all(remark.pass_name != "per_sample" for remark in report.remarks)
+    return all("one at a time" not in remark.reason for remark in report.remarks)
