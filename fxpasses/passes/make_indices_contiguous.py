@@ -10,11 +10,15 @@ from ..pipeline import SplitContext, SplitPass
 
 aten = torch.ops.aten
 
-KERNELS = (
-    aten.adaptive_max_pool3d_backward.default,
-    aten.fractional_max_pool2d_backward.default,
-    aten.fractional_max_pool3d_backward.default,
-)
+# Operator: the operands that it reads so, on the CPU or on CUDA.
+KERNELS = {
+    aten.adaptive_max_pool3d_backward.default: ("indices",),
+    aten.fractional_max_pool2d_backward.default: ("indices",),
+    aten.fractional_max_pool3d_backward.default: ("indices",),
+    # The first raises on other strides. Their other indices come straight from forward's kernel.
+    aten._embedding_bag_backward.default: ("indices", "offsets"),
+    aten._embedding_bag_per_sample_weights_backward.default: ("indices", "offsets"),
+}
 
 
 class MakeIndicesContiguous(SplitPass):
@@ -24,10 +28,11 @@ class MakeIndicesContiguous(SplitPass):
         graph = graph_module.graph
         nodes = [n for op in KERNELS for n in graph.find_nodes(op="call_function", target=op)]
         for node in nodes:
-            build, indices = Builder(node), arguments(node)["indices"]
-            copy = build.contiguous_copy(indices)
-            if context.compiler != "eager":
-                copy = build.with_fixed_strides(copy)
-            reroute([node], indices, copy)
+            build = Builder(node)
+            for indices in [arguments(node)[name] for name in KERNELS[node.target]]:
+                copy = build.contiguous_copy(indices)
+                if context.compiler != "eager":
+                    copy = build.with_fixed_strides(copy)
+                reroute([node], indices, copy)
             self.remark(node, f"{operation_name(node)} gets its indices contiguous")
         return bool(nodes)

@@ -57,3 +57,22 @@ def test_a_backward_that_is_part_of_a_graph_without_gradients():
     gradient = torch.func.grad(lambda x: model(x).sin().sum())
     actual = torch.compile(gradient, backend="fxpasses")(x.detach())
     torch.testing.assert_close(actual, gradient(x.detach()), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("trains_table", [True, False])
+def test_bags_of_rows_that_inductor_lays_out_as_columns(trains_table):
+    def function(table, weights, features, starts):
+        ids, offsets = features.t().contiguous(), starts.t().contiguous()
+        # So much work that Inductor stores them, laid out like the inputs. The offsets come back.
+        for salt in range(30):
+            ids, offsets = (ids * 5 + salt) % 9, (offsets * 5) % 6
+        return sum(
+            F.embedding_bag(row, table, bounds, mode="sum", per_sample_weights=weights)
+            for row, bounds in zip(ids, offsets, strict=True)
+        )
+
+    table, weights = leaves((9, 4), (6,))
+    features, starts = torch.randint(9, (6, 2)), torch.tensor([[0, 0], [2, 1], [4, 5]])
+    args = table.requires_grad_(trains_table), weights, features, starts
+    check_backend(function, args, "inductor")
