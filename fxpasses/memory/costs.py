@@ -75,6 +75,15 @@ def multiplications(node: Node) -> int:
     return 0
 
 
+def factors_of(node: Node) -> list[Node]:
+    """The two operands that a matmul or a convolution multiplies, which leaves out a bias."""
+    packet = packet_of(node)
+    given = (
+        node.args[-2:] if packet in MATMULS else node.args[:2] if packet is aten.convolution else ()
+    )
+    return [operand for operand in given if isinstance(operand, Node)]
+
+
 def packet_of(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 

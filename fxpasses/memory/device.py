@@ -34,6 +34,8 @@ class Constants:
     stores_transcendentals: bool
     # Whether neighbouring loops are one call, whose buffers are all alive throughout.
     groups_loops: bool
+    # Whether a matmul takes in the sum that follows it, even if a loop could.
+    fuses_every_sum: bool
     # Whether allocating is nearly free, so that reusing a buffer gains no time.
     caches_allocations: bool
 
@@ -50,6 +52,7 @@ CPU = Constants(
     most_inlined_reads=12,
     stores_transcendentals=True,
     groups_loops=True,
+    fuses_every_sum=True,
     caches_allocations=False,
 )
 GPU = replace(
@@ -59,6 +62,7 @@ GPU = replace(
     most_inlined_reads=8,
     stores_transcendentals=False,
     groups_loops=False,
+    fuses_every_sum=False,
     caches_allocations=True,
 )
 

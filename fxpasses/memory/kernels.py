@@ -2,14 +2,18 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
+from ..graph.nodes import value_of
 from .device import Constants
-from .operators import Kind, traits_of
+from .operators import Kind, feeds_only_pointwise, traits_of
+
+aten = torch.ops.aten
 
 # An expression that several operators read is stored if it reads more buffers than this.
 MOST_SHARED_READS = 4
@@ -39,7 +43,7 @@ class Kernel:
 
 class Expression(NamedTuple):
     reads: Mapping[Buffer, bool]
-    operations: int = 0  # One bit for each node that is inlined.
+    operations: int = 0  # One bit for each node that is inlined, and for each constant.
     is_transcendental: bool = False
 
 
@@ -62,6 +66,7 @@ class Lowering:
         self._views: dict[Node, tuple[Node, bool]] = {}  # Each one's base, and if it keeps order.
         self._parts: dict[Node, Mapping[Any, Buffer]] = {}
         self._relaid: dict[Node, Buffer] = {}
+        self._bits: dict[object, int] = {}
 
     def lower(
         self, nodes: Sequence[Node], results: Iterable[Node], relaid: Mapping[Node, Sequence[Node]]
@@ -69,18 +74,25 @@ class Lowering:
         """`relaid` has, for a call, the operands that are first copied into another layout."""
         results = dict.fromkeys(results)
         readers = Counter(operand for node in nodes for operand in traits_of(node).operands)
-        for position, node in enumerate(nodes):
+        sums = self._fused_sums(nodes, readers, results)
+        products = set(sums.values())
+        for node in (node for node in nodes if node not in products):
             kind = traits_of(node).kind
-            if node.target is operator.getitem and node.args[0] in self._parts:
+            if node in sums:
+                others = [
+                    operand for operand in traits_of(node).operands if operand is not sums[node]
+                ]
+                self._add_call(node, [*others, *traits_of(sums[node]).operands])
+            elif node.target is operator.getitem and node.args[0] in self._parts:
                 self._add_part(node)
             elif kind is Kind.VIEW or kind is Kind.STORED_VIEW:
                 self._add_view(node)
             elif kind is Kind.CALL:
-                self._add_call(node, relaid.get(node, ()))
+                self._add_call(node, traits_of(node).operands, relaid.get(node, ()))
             elif kind is Kind.SCATTER:
                 self._add_scatter(node)
             elif kind is not Kind.NOTHING:
-                self._add_loop(node, position)
+                self._add_loop(node)
             if node in results or self._is_worth_storing(node, readers[node]):
                 self.stored(node)
 
@@ -102,6 +114,22 @@ class Lowering:
             self.kernels.append(Kernel(traits.elements, reads, [self._relaid[node]]))
         return self._relaid[node]
 
+    def _fused_sums(
+        self, nodes: Sequence[Node], readers: Counter[Node], results: Collection[Node]
+    ) -> dict[Node, Node]:
+        """Each sum that becomes `addmm`, with the product that then runs at the sum's place."""
+        here, waiting = set(nodes), {*self._waits, *self._waits.values()}
+        sums = {}
+        for node in (node for node in nodes if node.target is aten.add.Tensor):
+            operands = traits_of(node).operands
+            is_alike = len(operands) == 2 and len({value_of(n).dtype for n in operands}) == 1
+            if is_alike and (self._constants.fuses_every_sum or not feeds_only_pointwise(node)):
+                for operand in reversed(operands):
+                    is_own = readers[operand] == 1 and operand not in results and operand in here
+                    if is_own and operand.target is aten.mm.default and operand not in waiting:
+                        sums[node] = operand
+        return sums
+
     def _add_part(self, node: Node) -> None:
         whole = self._parts[node.all_input_nodes[0]]
         parts = {path[1:]: buffer for path, buffer in whole.items() if path[0] == node.args[1]}
@@ -119,13 +147,11 @@ class Lowering:
         if traits.kind is Kind.STORED_VIEW:
             self.stored(node)
 
-    def _add_call(self, node: Node, relaid: Sequence[Node]) -> None:
+    def _add_call(self, node: Node, operands: Sequence[Node], relaid: Sequence[Node] = ()) -> None:
         traits = traits_of(node)
-        operands = (
-            self.in_new_layout(n) if n in relaid else self.stored(n) for n in traits.operands
-        )
-        reads = dict.fromkeys(filter(None, operands), False)
-        writes = self._allocate(node, traits.writes_to_given_memory)
+        given = (self.in_new_layout(n) if n in relaid else self.stored(n) for n in operands)
+        reads = dict.fromkeys(filter(None, given), False)
+        writes = self._allocate(node)
         self.kernels.append(Kernel(None, reads, writes, traits.scratch))
         if node in self._waits:
             awaited = self._buffers[self._waits[node]]
@@ -137,12 +163,14 @@ class Lowering:
         copy = Buffer(node, traits.nbytes, traits.elements, is_pooled=True)
         self.kernels.append(Kernel(traits.elements, dict(self._expression(base).reads), [copy]))
         reads = {buffer: False for operand in others for buffer in self._expression(operand).reads}
-        self.kernels.append(Kernel(None, reads | {copy: True}, self._allocate(node, True)))
+        self.kernels.append(Kernel(None, reads | {copy: True}, self._allocate(node)))
 
-    def _add_loop(self, node: Node, position: int) -> None:
+    def _add_loop(self, node: Node) -> None:
         traits = traits_of(node)
         reads: dict[Buffer, bool] = {}
-        operations, is_transcendental = 1 << position, traits.is_transcendental
+        operations, is_transcendental = 0, traits.is_transcendental
+        for operation in (node, *traits.constants):
+            operations |= 1 << self._bits.setdefault(operation, len(self._bits))
         for operand in traits.operands:
             source = self._expression(operand)
             in_step = operand in traits.in_step
@@ -153,15 +181,16 @@ class Lowering:
         if traits.kind is Kind.POINTWISE:
             self._expressions[node] = Expression(reads, operations, is_transcendental)
         else:
-            writes = self._allocate(node, True)
+            writes = self._allocate(node)
             if traits.reduction and not traits.reduction[1] and self._constants.groups_loops:
                 reads = dict.fromkeys(reads, False)  # On a CPU it walks down the columns, alone.
             self.kernels.append(
                 Kernel(traits.iterations, reads, writes, reduction=traits.reduction)
             )
 
-    def _allocate(self, node: Node, is_pooled: bool) -> list[Buffer]:
+    def _allocate(self, node: Node) -> list[Buffer]:
         traits = traits_of(node)
+        is_pooled = traits.is_pooled
         if traits.parts is not None:
             parts = {
                 key: Buffer(node, *size, is_pooled, not is_pooled)
@@ -190,8 +219,7 @@ class Lowering:
         if expression is None:
             return False
         constants, reads = self._constants, len(expression.reads)
-        # Each read counts as an operation, and so does the constant that half of the nodes have.
-        operations = expression.operations.bit_count() * 3 // 2 + reads
+        operations = expression.operations.bit_count() + reads
         if operations > constants.most_inlined_operations or reads > constants.most_inlined_reads:
             return True
         is_slow = expression.is_transcendental and constants.stores_transcendentals

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from .. import _torch
 from ..graph.nodes import arguments, data_operands, nbytes, tensor_of, value_of
-from ..graph.storage import is_view
+from ..graph.storage import is_view, readers_of
 from ..graph.strides import is_dense_in, memory_order
 from .costs import ATTENTION_BACKWARD, MATMULS, packet_of
 
@@ -77,8 +77,9 @@ class Traits(NamedTuple):
     iterations: int  # Of its loop.
     reduction: tuple[int, bool] | None  # How many results, and whether each is one of a row.
     in_step: list[Node]  # The operands whose elements stay at their places.
+    constants: tuple[float, ...]
     is_transcendental: bool
-    writes_to_given_memory: bool
+    is_pooled: bool  # Whether Inductor's own code allocates its result.
     scratch: int
 
 
@@ -89,6 +90,10 @@ def traits_of(node: Node) -> Traits:
         traits = _traits(node)
         vars(node)["_fxpasses_traits"] = node.args, traits
     return traits
+
+
+def feeds_only_pointwise(node: Node) -> bool:
+    return all(traits_of(reader).kind is Kind.POINTWISE for reader in readers_of(node))
 
 
 def _traits(node: Node) -> Traits:
@@ -107,8 +112,9 @@ def _traits(node: Node) -> Traits:
         iterations,
         reduction=_reduction(node, operands[0]) if kind is Kind.REDUCTION else None,
         in_step=[n for n in operands if _reads_in_step(node, name, kind, n, iterations)],
+        constants=tuple(n for n in node.args if isinstance(n, int | float)) if operands else (),
         is_transcendental=name in TRANSCENDENTAL,
-        writes_to_given_memory=packet_of(node) in MATMULS or name in ALLOCATING,
+        is_pooled=kind is not Kind.CALL or packet_of(node) in MATMULS or name in ALLOCATING,
         scratch=scratch(torch.fx.map_arg(arguments(node), value_of)) if scratch else 0,
     )
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from ..graph.halves import is_tangent, mutated_inputs
 from ..graph.nodes import CASTS, data_operands, outputs, tensor_of
 from ..graph.storage import is_view, readers_of, view_root
-from .costs import PRODUCTS, packet_of
+from .costs import factors_of
 from .stock import Stock
 
 
@@ -52,9 +52,13 @@ class Ownership:
         """Whether `node` is an output that stock's backward computes again, and so never reads."""
         return node in self._outputs and node.name in self._stock.in_backward
 
+    def must_save(self, node: Node) -> bool:
+        """Whether `node` is an output that stock saves, which makes a second derivative raise."""
+        return node in self._outputs and node.name in self._stock.saved
+
     def is_weights_cast(self, node: Node) -> bool:
         if node.target not in CASTS or "device" in node.kwargs:
             return False
         root = view_root(node.all_input_nodes[0])
-        is_factor = any(packet_of(reader) in PRODUCTS for reader in readers_of(node))
+        is_factor = any(view_root(n) is node for user in readers_of(node) for n in factors_of(user))
         return root in self._parameters and root not in self._mutated and is_factor

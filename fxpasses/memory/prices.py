@@ -56,7 +56,7 @@ class Prices:
         if is_view(node):
             return (None, 0) if policy is None else (self._saving(view_root(node)), None)
         save = None if is_tuple else self._saving(node)
-        if policy is not None:
+        if policy is not None or self._ownership.must_save(node):
             return save, None
         if node not in joint.forward or node.target is operator.getitem:
             return save, 0

@@ -10,7 +10,7 @@ from ..graph.nodes import nbytes, tensor_of, value_of
 from ..graph.storage import readers_of, view_root
 from .costs import MATMULS, packet_of
 from .live_bytes import NEGLIGIBLE_BYTES, Estimate, estimate
-from .operators import Kind, traits_of
+from .operators import feeds_only_pointwise
 from .ownership import Ownership
 from .plan import Joint, Plan, plan_for
 from .step import planned_step
@@ -78,7 +78,5 @@ def _waits_for_readers_of(rebuilt: Node, joint: Joint) -> Iterator[tuple[Node, N
         gradients = [root for n in first.all_input_nodes if (root := view_root(n)) is not rebuilt]
         if len(gradients) == 1 and _torch.statically_known_true(value_of(first).numel() > 0):
             for other in products(gradients[0]):
-                readers = readers_of(other)
-                feeds_loops = all(traits_of(n).kind is Kind.POINTWISE for n in readers)
-                if other < first and feeds_loops:
+                if other < first and feeds_only_pointwise(other):
                     yield other, first

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxpasses
+from fxpasses.memory import live_bytes
 
 from ..helpers import assert_same_step, check_backend, frozen, leaves, remarks, stock_backend
 
@@ -110,3 +111,10 @@ def test_declines_a_size_that_depends_on_data():
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         report = check_backend(function, leaves((64, 64)), fullgraph=True)
     assert "depends on data" in remarks(report, NAME, applied=False)[0].reason
+
+
+def test_declines_when_the_peak_would_rise(monkeypatch):
+    monkeypatch.setattr(live_bytes, "NEGLIGIBLE_BYTES", -(2**30))
+    report = check_backend(lambda x: x.relu() * 2, leaves((64, 256)), passes=[NAME])
+    assert [r.reason for r in report.remarks] == ["packing would raise the peak"]
+    assert [tensor.dtype for tensor in report.graphs[0].saved_after] == ["bool"]

@@ -65,7 +65,7 @@ def test_attention_is_repeated_only_when_nearly_free(length, repeats, device):
     )
 
     def fused_forwards(half):
-        calls = (str(part) for node in half.graph.nodes for part in (node.target, *node.args[:1]))
+        calls = (str(part) for node in half.graph.nodes for part in (node.target, *node.args[:2]))
         return sum("aten._scaled_dot_product" in call and "backward" not in call for call in calls)
 
     assert fused_forwards(forward) == 1
@@ -129,3 +129,44 @@ def test_a_long_chain_is_not_rebuilt_at_the_peak():
     report, *_ = split(model, leaves((64, 8), (8, 8), (8, 32), *[(8, 8)] * 8))
     saved = [tensor.node.rstrip("_0123456789") for tensor in report.graphs[0].saved_after]
     assert 1 <= saved.count("add") < 4
+
+
+def wide_mlp():
+    layers = [(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 64)) for _ in range(3)]
+    return nn.Sequential(*(layer for three in layers for layer in three)), leaves((512, 64))
+
+
+def test_at_the_peak_the_weights_gradient_goes_first(compiler):
+    model, args = wide_mlp()
+    report = check_backend(model, args, compiler)
+    assert ["taken first" in r.reason for r in remarks(report, NAME)].count(True) == 1
+    # Three saved tensors, and one more of their size instead of two.
+    assert 4 < report.peak_bytes_after / (512 * 1024 * 4) < 4.9
+
+
+def test_declines_when_rebuilding_would_raise_the_peak(device):
+    if device != "cpu":
+        pytest.skip("the rise comes from how a CPU's loops are grouped")
+    layers = nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128), nn.LayerNorm(128)
+    model, x = nn.Sequential(*layers, nn.Linear(128, 128)), torch.randn(1024, 128)
+    report = fxpasses.explain(lambda x: model(x).square().mean(), (x,))
+    assert "would raise the peak" in remarks(report, NAME, applied=False)[0].reason
+    assert report.peak_bytes_after == report.peak_bytes_before
+
+
+def test_a_value_of_an_unknown_kind_is_a_remark():
+    class Obscure(fxpasses.Pass):
+        stage = "joint"
+
+        def __init__(self, value):
+            self.value = value
+
+        def rewrite(self, graph_module):
+            (node,) = graph_module.graph.find_nodes(op="call_function", target=aten.exp.default)
+            self.value, node.meta["val"] = node.meta["val"], self.value
+            return False
+
+    swap = Obscure(object())
+    report = check_backend(lambda x: x.exp() * 2, leaves(8), passes=[swap, NAME, swap])
+    (remark,) = remarks(report, NAME, applied=False)
+    assert (remark.node, "neither saved nor rebuilt" in remark.reason) == ("exp", True)

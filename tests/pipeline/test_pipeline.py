@@ -69,3 +69,30 @@ def test_cache_keys():
     assert pipeline_of(None).cache_key() == pipeline_of(default).cache_key()
     assert pipeline_of([Derived()]).cache_key() is None
     assert pipeline_of([print]).cache_key() is None
+
+
+def test_a_subclass_of_a_built_in_pass_overrides_rewrite_and_keeps_its_own_attributes():
+    class Counting(fxpasses.UnsafeView):
+        def __init__(self):
+            self.context, self.graphs = "mine", 0
+
+        def rewrite(self, graph_module):
+            self.graphs += 1
+            return super().rewrite(graph_module)
+
+    counting = Counting()
+    result = fxpasses.apply(symbolic_trace(lambda a, b: a.mm(b).view(-1)), [counting])
+    assert count(result, aten._unsafe_view.default) == 1
+    assert (counting.context, counting.graphs) == ("mine", 1)
+
+
+def test_a_report_takes_one_trace_of_a_graph_with_a_chunked_head():
+    def loss(x, head, target):
+        return torch.nn.functional.cross_entropy(torch.nn.functional.linear(x, head), target)
+
+    args = (*leaves((4096, 8), (2048, 8)), torch.randint(2048, (4096,)))
+    traces = torch._dynamo.utils.counters["aot_autograd"]
+    before = traces["total"]
+    report = fxpasses.explain(loss, args)
+    assert traces["total"] - before == 1
+    assert report.saved_bytes_before > 4096 * 2048 * 4 > 10 * report.saved_bytes_after

@@ -1,0 +1,78 @@
+"""What only CUDA's build shows. These read no values, so `scripts/simulate-cuda` can run them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxpasses
+from benchmarks.measure import memory, peak_of
+from benchmarks.real_workloads import Size, build
+
+from ..helpers import remarks
+
+pytestmark = pytest.mark.inductor
+
+
+@pytest.fixture(autouse=True)
+def only_on_cuda(device):
+    if device != "cuda":
+        pytest.skip("it needs CUDA, real or simulated")
+
+
+def trained(model, loss, passes=None):
+    torch.compiler.reset()
+    backend = fxpasses.Backend(passes)
+    compiled = torch.compile(loss, backend=backend)
+    compiled().backward()
+    model.zero_grad()
+    return backend.report, memory(compiled, "cuda")
+
+
+@pytest.mark.parametrize("is_operator", [False, True])
+def test_a_triton_kernel_whose_result_backward_needs(is_operator):
+    from .triton_kernels import Exponential, exponential_operator
+
+    model, x = (
+        nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)),
+        torch.randn(512, 64),
+    )
+    exponential = exponential_operator if is_operator else Exponential.apply
+    report, _ = trained(model, lambda: exponential(model(x)).sin().sum())
+    assert remarks(report, "RecomputeCheapActivations")
+    assert any("triton" in tensor.fate for tensor in report.graphs[0].saved_after)
+
+
+def test_a_dropout_mask_is_packed_without_its_random_numbers_being_stored():
+    layers = [layer for _ in range(4) for layer in (nn.Linear(1024, 1024), nn.Dropout())]
+    model, x = nn.Sequential(*layers).bfloat16(), torch.randn(4096, 1024).bfloat16()
+    report, used = trained(model, lambda: model(x).sum())
+    assert len(remarks(report, "PackSavedTensors")) == 4
+    model.zero_grad()
+    temporaries = peak_of(
+        lambda: torch.compile(lambda: model(x).sum(), backend="fxpasses")(), "cuda"
+    )
+    assert temporaries - used.held < 4 * x.numel()
+
+
+def test_dead_buffers_are_freed_early_if_the_peak_falls():
+    job = build("bert_large", Size(layers=2, divisor=4), "cuda")
+    model, loss = nn.ParameterList(job.leaves), lambda: job.function(*job.args)
+    others = [p for p in fxpasses.default_passes() if type(p).__name__ != "FreeBuffersEarly"]
+    (report, ours), (_, reusing) = trained(model, loss), trained(model, loss, others)
+    assert remarks(report, "FreeBuffersEarly")
+    assert ours.peak < reusing.peak
+    assert report.peak_bytes_after == pytest.approx(ours.peak, rel=0.1)
+
+
+def test_attention_is_repeated_only_without_dropout():
+    def saved_by_attention(dropout):
+        def loss():
+            query, key, value = model(x).view(8, 64, 3, 32, 64).permute(2, 0, 3, 1, 4)
+            return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout).sin().sum()
+
+        saved = trained(model, loss)[0].graphs[0].saved_after
+        return sum(t.nbytes for t in saved if "scaled_dot_product" in t.fate)
+
+    model, x = nn.Linear(4096, 3 * 2048).bfloat16(), torch.randn(512, 4096).bfloat16()
+    assert saved_by_attention(0.0) == 0 < saved_by_attention(0.1)
