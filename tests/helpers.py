@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from torch._inductor.compile_fx import compile_fx
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 
 import fxpasses
 from fxpasses import _torch
@@ -55,7 +54,6 @@ def stock_backend(compiler):
             return compile_fx(graph_module, inputs, inner_compile=as_it_is, config_patches=patches)
 
     def as_it_is(half, inputs, **_):
-        view_to_reshape(half)  # The code generator's own first step.
         return _torch.inductor.as_output_code(half)
 
     return "inductor" if compiler == "inductor" else without_code

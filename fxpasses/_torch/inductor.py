@@ -45,6 +45,11 @@ def as_output_code(graph_module: GraphModule) -> Any:
 def _eager_code_type() -> type:
     class EagerCode(load("OutputCode")):  # type: ignore[misc]
         def __init__(self, graph_module: GraphModule) -> None:
+            # The code generator's own first step. Kernels do not always return the traced strides.
+            for module in graph_module.modules():
+                if isinstance(module, GraphModule):
+                    load("view_to_reshape")(module)
+                    module.recompile()
             # Taking the inputs as a list lets the graph free each one after its last use.
             graph_module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
             graph_module.recompile()

@@ -67,6 +67,7 @@ SYMBOLS = {
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "unimplemented": "torch._dynamo.exc:unimplemented",
+    "view_to_reshape": "torch._inductor.fx_passes.post_grad:view_to_reshape",
     "without_autocast": "torch._C:_DisableAutocast",
 }
 

@@ -24,10 +24,15 @@ def run(
     at_start: Collection[Buffer],
     at_end: Collection[Buffer],
     step: Step,
-    read_only: Collection[Buffer] = (),
+    inputs: Collection[Buffer] = (),
+    outputs: Collection[Buffer] = (),
 ) -> Run:
+    """`inputs` and `outputs` are forward's. Inductor overwrites neither, and orders as if
+    the inputs could not be freed.
+    """
+    read_only = {*inputs, *outputs}
     constants = step.constants
-    expected = for_least_peak(fused(kernels, at_end), at_end)
+    expected = for_least_peak(fused(kernels, at_end), {*at_end, *inputs})
     if constants.groups_loops:
         share_outer_loops(list(expected), at_end)
     calls = list(_calls(list(expected), constants))

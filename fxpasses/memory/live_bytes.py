@@ -54,13 +54,14 @@ def estimate(step: Step) -> Estimate:
 
     outputs, gradients = buffers(forward, step.outputs), buffers(backward, step.gradients)
     for_backward = {*filter(None, saved.values()), *copies.values()}
-    leaving = {*outputs, *for_backward, *given.values()}
-    first = run(forward.kernels, [*given.values(), *copies.values()], leaving, step).totals
+    inputs = set(given.values())
+    leaving = {*outputs, *for_backward, *inputs}
+    first = run(forward.kernels, {*inputs, *copies.values()}, leaving, step).totals
     kept = outputs if step.caller_holds_outputs else set()
     # Autograd holds the outputs' gradients until the whole graph has run.
     staying = {*kept, *gradients, *(received[node] for node in step.tangents)}
     alive = {*for_backward, *kept, *received.values()}
-    second, at_peak = run(backward.kernels, alive, staying, step, outputs)
+    second, at_peak = run(backward.kernels, alive, staying, step, inputs, outputs)
     first.append(_total(for_backward | kept))
     second.append(_total(kept | buffers(backward, step.lasting_gradients)))
     return Estimate(first, second, at_peak if max(second) >= max(first) else [])

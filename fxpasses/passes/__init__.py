@@ -15,7 +15,6 @@ from .prune_saved_inputs import PruneSavedInputs
 from .recompute_cheap_activations import RecomputeCheapActivations
 from .run_linked_inputs_eagerly import RunLinkedInputsEagerly
 from .save_original_weights import SaveOriginalWeights
-from .tolerate_any_strides import TolerateAnyStrides
 from .transpose_frozen_convolutions import TransposeFrozenConvolutions
 from .unsafe_view import UnsafeView
 
@@ -48,5 +47,5 @@ def with_required_passes(pipeline: Pipeline) -> Pipeline:
     """With those that a compiled graph needs to be right, whichever others were chosen."""
     return pipeline.between(
         [DeferCopiedViews(), KeepLowerPeak()],
-        [RunLinkedInputsEagerly(), MakeIndicesContiguous(), TolerateAnyStrides()],
+        [RunLinkedInputsEagerly(), MakeIndicesContiguous()],
     )

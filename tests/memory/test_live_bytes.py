@@ -1,5 +1,6 @@
 """The model of memory, against brute force and against the allocator."""
 
+import itertools
 import random
 
 import pytest
@@ -20,7 +21,7 @@ from ..helpers import remarks
 def forward_estimate(function, *args):
     graph = make_fx(function, tracing_mode="fake")(*args).graph
     results = graph.output_node().all_input_nodes
-    step = Step(CPU, list(graph.nodes), results, {}, [], [], [], [], {})
+    step = Step(CPU, list(graph.nodes), results, {}, [], [], [], [], {}, reuses_buffers=False)
     return graph, estimate(step).forward
 
 
@@ -32,26 +33,33 @@ def random_products(seed):
 
     def function(*values):
         values = list(values)
-        for _ in range(10):
+        for _ in range(6):
             left = choose.choice(values[-6:])
             values.append(left @ choose.choice([v for v in values if len(v) == left.size(1)]))
-        return choose.sample(values[-10:], 2)
+        return choose.sample(values[-6:], 2)
 
     return function, inputs
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_without_fusion_it_counts_what_is_still_to_be_read(seed):
+def test_without_fusion_it_is_the_count_for_an_order_no_worse_than_the_graphs(seed):
     function, inputs = random_products(seed)
     graph, totals = forward_estimate(function, *inputs)
-    nodes = [node for node in graph.nodes if node.op != "placeholder"]
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
 
-    def alive_at(i):
-        read_later = {operand for node in nodes[i:] for operand in node.all_input_nodes}
-        alive = [node for node in nodes[:i] if node in read_later] + [nodes[i]]
-        return sum(4 * node.meta["val"].numel() for node in alive)
+    def counted(order):
+        def alive_at(i):
+            later = [*order[i:], graph.output_node()]
+            alive = {operand for node in later for operand in node.all_input_nodes} & {*order[:i]}
+            return sum(4 * node.meta["val"].numel() for node in (*alive, order[i]))
 
-    assert totals[1:-1] == [alive_at(i) for i in range(len(nodes) - 1)]
+        return [alive_at(i) for i in range(len(order))]
+
+    def is_possible(order):
+        return not any(later in a.all_input_nodes for a, later in itertools.combinations(order, 2))
+
+    assert totals[1:-1] in map(counted, filter(is_possible, itertools.permutations(nodes)))
+    assert max(totals) <= max(counted(nodes))
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,15 @@ def test_at_the_peak_the_weights_gradient_goes_first(compiler):
     assert 4 < report.peak_bytes_after / (512 * 1024 * 4) < 4.9
 
 
+def test_taking_it_first_adds_no_guard():
+    (model, args), backend = wide_mlp(), fxpasses.Backend(compiler="eager")
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+    for batch in (args, leaves((3, 64))):
+        assert_same_step(compiled, model, batch)
+    assert len(backend.report.graphs) == 1
+    assert any("taken first" in remark.reason for remark in backend.report.remarks)
+
+
 def test_declines_when_rebuilding_would_raise_the_peak(device):
     if device != "cpu":
         pytest.skip("the rise comes from how a CPU's loops are grouped")

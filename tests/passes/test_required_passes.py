@@ -8,12 +8,6 @@ import fxpasses
 from ..helpers import check_backend, leaves, remarks
 
 
-def test_tolerate_any_strides_changes_only_views_that_merge():
-    report = check_backend(lambda x: x.sin().view(2, 3, 2, 2).cos(), leaves((2, 3, 4)), passes=[])
-    assert len(remarks(report, "TolerateAnyStrides")) == 1  # The one in backward.
-    assert not fxpasses.explain(lambda x: x.sin().view(-1), leaves((2, 3)), passes=[]).remarks
-
-
 def test_make_indices_contiguous():
     report = check_backend(lambda x: F.adaptive_max_pool3d(x, 2), leaves((2, 4, 4, 4)), passes=[])
     assert len(remarks(report, "MakeIndicesContiguous")) == 1
