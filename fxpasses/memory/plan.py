@@ -1,12 +1,13 @@
 """What a step saves, packs and rebuilds, and in which order."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
 
 from ..graph.halves import forward_nodes, gradient_nodes
 from ..graph.nodes import data_operands, outputs, tensor_of
+from ..graph.storage import view_root
 from .costs import cheap_nodes
 from .ownership import Ownership
 from .packing import Encoding, encoding_of
@@ -23,9 +24,10 @@ class Joint:
         results = outputs(graph)
         self.outputs = [node for node in results[:num_outputs] if isinstance(node, Node)]
         self.gradients = [node for node in results[num_outputs:] if isinstance(node, Node)]
-        # An input that takes a gradient and is no weight was computed earlier in the step.
         inputs = zip(graph.find_nodes(op="placeholder"), results[num_outputs:], strict=False)
-        self.activations = [n for n, gradient in inputs if gradient and n not in self.weights]
+        self.trained = [node for node, gradient in inputs if gradient]
+        # An input that takes a gradient and is no weight was computed earlier in the step.
+        self.activations = [node for node in self.trained if node not in self.weights]
         # A costly operator that only backward needs runs there, whether or not it has to.
         # So does all that follows from it, or saving that would pull it into forward.
         waiting = gradient_nodes(graph)
@@ -48,6 +50,7 @@ class Plan:
     packed: Mapping[Node, Encoding]  # Those of `saved` that fit in fewer bits.
     order: tuple[Node, ...]  # Backward's steps. A rebuilt one comes just before it is first needed.
     waits: Mapping[Node, Node]  # A step, and the one that has to finish before its result is read.
+    witness: Node | None = None  # A weight that is saved though no step reads it.
 
     @property
     def rebuilt(self) -> list[Node]:
@@ -91,6 +94,18 @@ def plan_for(
         add([step])
     packed = {node: encoding for node in saved if (encoding := encoding_of(node))}
     return Plan(joint, tuple(saved), copied, packed, tuple(order), waits)
+
+
+def with_witness(plan: Plan, stock: Stock) -> Plan:
+    """AOTAutograd refuses a second derivative only through a saved tensor that takes a gradient.
+
+    So a plan that has none keeps one of the trained weights that stock saves.
+    """
+    joint = plan.joint
+    if not {*map(view_root, plan.saved)}.isdisjoint([*joint.trained, *joint.outputs]):
+        return plan
+    weights = (n for n in joint.trained if n in joint.weights and n.name in stock.saved)
+    return replace(plan, witness=next(weights, None))
 
 
 def stocks_plan(joint: Joint, stock: Stock) -> Plan:

@@ -32,6 +32,9 @@ def tag_for_partitioner(plan: Plan) -> None:
         save_private_copy(node, readers)
     for node, first in plan.waits.items():
         _make_wait(node, first)
+    if plan.witness is not None:
+        last_input = plan.joint.graph.find_nodes(op="placeholder")[-1]
+        _require(plan.witness, "must_be_in_backward", after=last_input)
 
 
 def rebuild(node: Node) -> None:
@@ -63,7 +66,12 @@ def _make_wait(node: Node, first: Node) -> None:
 def _save(node: Node, is_needed_by_forward: bool) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     if not is_needed_by_forward:
-        # The partitioner heeds a tag only on what forward needs, and keeps every assertion.
-        with node.graph.inserting_after(node):
-            check = node.graph.call_function(aten._assert_tensor_metadata.default, (node,))
-        check.meta.update(partitioner_tag="must_be_in_forward", val=None)
+        # The partitioner heeds a tag only on what forward needs.
+        _require(node, "must_be_in_forward", after=node)
+
+
+def _require(node: Node, half: str, after: Node) -> None:
+    """The partitioner keeps every assertion, and gives its half what it needs."""
+    with node.graph.inserting_after(after):
+        check = node.graph.call_function(aten._assert_tensor_metadata.default, (node,))
+    check.meta.update(partitioner_tag=half, val=None)

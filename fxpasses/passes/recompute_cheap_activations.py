@@ -11,7 +11,7 @@ from ..graph.nodes import tensor_of
 from ..graph.storage import is_view, readers_of
 from ..memory.cut import cheapest_cut
 from ..memory.live_bytes import estimate
-from ..memory.plan import Joint, stocks_plan
+from ..memory.plan import Joint, stocks_plan, with_witness
 from ..memory.prices import Prices
 from ..memory.search import with_lower_peak
 from ..memory.step import planned_step
@@ -76,7 +76,7 @@ class RecomputeCheapActivations(JointPass):
                 self.remark(node, REBUILT)
         for node in plan.waits.values():
             self.remark(node, "the weight's gradient is taken first, which lowers the peak")
-        tag_for_partitioner(plan)
+        tag_for_partitioner(with_witness(plan, context.stock))
         return True
 
 

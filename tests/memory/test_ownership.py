@@ -144,3 +144,17 @@ def test_checkpointed_dropout_reads_its_input_and_no_copy():
 
     (graph,) = check_backend(model, leaves((128, 64))).graphs
     assert graph.copies_after == []
+
+
+def test_a_second_derivative_still_raises_when_no_step_reads_a_weight(compiler):
+    def model(x):
+        y = (x + weight.exp()).sin()
+        with torch.no_grad():
+            weight.mul_(0.5)
+        return y.sum()
+
+    weight = nn.Parameter(torch.randn(8))
+    loss = torch.compile(model, backend=fxpasses.Backend(compiler=compiler))(torch.randn(64, 8))
+    with pytest.raises(RuntimeError, match=r"double backward|donated buffers"):
+        (slope,) = torch.autograd.grad(loss, weight, create_graph=True)
+        torch.autograd.grad(loss + slope.square().sum(), weight)
