@@ -50,13 +50,13 @@ class Prices:
             return None, None
         if is_to_be_rebuilt(node) or self._ownership.must_rebuild(node):
             return None, 0
-        if node.op == "placeholder":
-            # The caller often holds an input anyway, so it wins a tie.
+        if node.op == "placeholder" or self._ownership.must_save(node):
+            # The caller often holds an input or an output anyway, so it wins a tie.
             return self._saving(node) * 9 // 10, None
         if is_view(node):
             return (None, 0) if policy is None else (self._saving(view_root(node)), None)
         save = None if is_tuple else self._saving(node)
-        if policy is not None or self._ownership.must_save(node):
+        if policy is not None:
             return save, None
         if node not in joint.forward or node.target is operator.getitem:
             return save, 0

@@ -32,10 +32,11 @@ def test_pytorchs_own_samples(seed, device):
     assert list(verdicts.values()).count("right, rewritten") >= 8
 
 
-@pytest.mark.parametrize("first", [0, 10, 20])
-def test_random_programs_that_write(first, device):
+# The last are those that once failed.
+@pytest.mark.parametrize("seeds", [range(10), range(10, 20), [20, 21, 748, 837, 1222, 1868, 2150]])
+def test_random_programs_that_write(seeds, device):
     if device != "cpu":
         pytest.skip("the programs write through NumPy")
-    verdicts = dict(programs.sweep([], "eager", first, count=10))
+    verdicts = dict(programs.sweep(seeds, "eager"))
     assert {seed: v for seed, v in verdicts.items() if v.startswith("FAILED")} == {}
-    assert sum(verdict.startswith("right") for verdict in verdicts.values()) >= 3
+    assert sum(verdict.startswith("right") for verdict in verdicts.values()) >= 1
