@@ -172,7 +172,11 @@ def verdict(program, compiler):
     if error and program.ending == "second derivative" and re.search(REFUSALS, error):
         return "a second derivative that raises"
     stock, stock_error = attempt(observe, program, stock_backend(compiler))
-    if not error and stock_error and re.search(REFUSALS, stock_error):
+    # With private copies of what it saves, eager gives the gradient of the forward that ran.
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        undisturbed, _ = attempt(observe, program)
+    is_refused = stock_error and re.search(REFUSALS, stock_error)
+    if is_refused and not error and not agree(ours, undisturbed, program):
         return f"FAILED: a wrong second derivative: {program}"
     if not agree(stock, expected, program):
         return "skipped: stock Inductor differs from eager"
@@ -180,9 +184,6 @@ def verdict(program, compiler):
         return "right"
     if program.autocast and "weights" in dict(program.writes):
         return "excepted: a weight is written to under autocast"
-    # With private copies of what it saves, eager gives the gradient of the forward that ran.
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
-        undisturbed, _ = attempt(observe, program)
     if not error and not agree(expected, undisturbed, program):
         ours_is = "right" if agree(ours, undisturbed, program) else "wrong in another way"
         return f"excepted: the write makes eager's and stock's gradients wrong; ours is {ours_is}"
