@@ -1,9 +1,10 @@
 """What Dynamo is compiling, and how errors and graph breaks reach it."""
 
 import contextlib
+import copy
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -58,6 +59,62 @@ def with_own_errors() -> Iterator[None]:
 
 def ends_in_graph_break(graph_module: torch.fx.GraphModule) -> bool:
     return bool(getattr(getattr(graph_module, "compile_subgraph_reason", None), "graph_break", 0))
+
+
+def is_ddp_bucket() -> bool:
+    context = load("TracingContext").try_get()
+    return context is not None and context.fakify_first_call
+
+
+def is_weight(node: torch.fx.Node) -> bool:
+    """Whether this is an input that Dynamo took from a module's parameters or buffers."""
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def is_bookkeeping(node: torch.fx.Node) -> bool:
+    """Whether this call without tensors is known to change no setting."""
+    names = "_log_api_usage_once", "_assert_scalar.default", "_assert_scalar", "_check", "_assert"
+    return getattr(node.target, "__name__", "") in names
+
+
+def checkpoint_policy(body: torch.fx.GraphModule) -> Any:
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def keywords_of(node: torch.fx.Node) -> Mapping[str, Any]:
+    """With a Triton kernel's constants, which Dynamo files under a new number for each call."""
+    if (index := node.kwargs.get("constant_args_idx")) is None:
+        return node.kwargs
+    return {**node.kwargs, "constant_args_idx": load("triton_side_table").get_constant_args(index)}
+
+
+def example_tensor(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A fake tensor that can stand among a backend's example inputs."""
+    with load("TracingContext").get().fake_mode:
+        return torch.empty(shape, dtype=dtype, device=device)
+
+
+@contextlib.contextmanager
+def compiling_part(
+    twins: Sequence[Sequence[str]], floats: Sequence[Sequence[str]]
+) -> Iterator[None]:
+    """For one of several graphs that are cut from the one Dynamo is compiling.
+
+    `floats` names the symbolic floats of each graph, and `twins` those of this one and its equals.
+    """
+    # A backward is compiled later, and reads from its context which buffers it may overwrite.
+    context = copy.copy(load("TracingContext").get())
+    # AOTAutograd makes a constant of each float that it does not meet, unless that is one already.
+    constants = load("TensorifyState").force_specializations
+    others = {name for names in floats for name in names} - {*twins[0], *constants}
+    constants |= others
+    try:
+        with load("tracing_in")(context):
+            yield
+    finally:
+        constants -= others
+        for names in zip(*twins, strict=True):
+            constants.update(names if names[0] in constants else ())
 
 
 @functools.cache

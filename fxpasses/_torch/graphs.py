@@ -35,6 +35,30 @@ def copy_graph_module(graph_module: GraphModule) -> GraphModule:
     return result
 
 
+def part_of(whole: GraphModule, graph: torch.fx.Graph) -> GraphModule:
+    """`graph` as a module that AOTAutograd takes for one of Dynamo's, as it takes `whole`."""
+    part = load("LazyGraphModule")(whole, graph)
+    part.meta = dict(whole.meta)
+    for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
+        vars(part).update({name: vars(whole)[name]} if name in vars(whole) else {})
+    return part
+
+
+def copy_input(node: Node, graph: torch.fx.Graph) -> Node:
+    copy = graph.node_copy(node)
+    vars(copy)["_dynamo_source"] = getattr(node, "_dynamo_source", None)
+    return copy
+
+
+def add_input(graph: torch.fx.Graph, name: str, example: torch.Tensor) -> Node:
+    """A last input of one of Dynamo's graphs."""
+    first_step = next(node for node in graph.nodes if node.op != "placeholder")
+    with graph.inserting_before(first_step):
+        node = graph.placeholder(name)
+    node.meta["example_value"], vars(node)["_dynamo_source"] = example, None
+    return node
+
+
 def attribute(graph_module: GraphModule, target: Any) -> Any:
     return operator.attrgetter(target)(graph_module)
 

@@ -21,24 +21,33 @@ def example_size(size: Any) -> int:
     return int(expression.xreplace({s: known.get(s, 1021) for s in expression.free_symbols}))
 
 
+def expression(size: Any) -> Any:
+    """A form of the size that can be hashed and compared, and adds no guard."""
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+def can_compute(size: Any, symbols: list[Node]) -> bool:
+    return symbolic_size(size, symbols, lambda *_: 0) is not None
+
+
 def symbolic_size(size: Any, symbols: list[Node], arithmetic: Callable[..., Any]) -> Any:
-    """`size` in terms of the nodes in `symbols`, or None if it is data-dependent or unusual."""
-    if not isinstance(size, torch.SymInt):
+    """A size or its `expression` in terms of the nodes in `symbols`. None if they do not tell."""
+    if isinstance(size, int):
         return size
-    known = {node.meta["val"].node.expr: node for node in symbols}
+    known = {expression(n.meta.get("val", n.meta.get("example_value"))): n for n in symbols}
     operators = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
 
-    def build(expression: Any) -> Any:
-        if expression.is_Integer:
-            return int(expression)
-        if expression in known:
-            return known[expression]
-        op, terms = operators.get(type(expression).__name__), expression.args
-        if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
-            op, terms = operator.mul, [expression.base] * int(expression.exp)
-        operands = [build(term) for term in terms]
+    def build(term: Any) -> Any:
+        if term.is_Integer:
+            return int(term)
+        if term in known:
+            return known[term]
+        op, terms = operators.get(type(term).__name__), term.args
+        if term.is_Pow and term.exp.is_Integer and term.exp > 0:
+            op, terms = operator.mul, [term.base] * int(term.exp)
+        operands = list(map(build, terms))
         if op is None or None in operands:
             return None
         return functools.reduce(functools.partial(arithmetic, op), operands)
 
-    return None if size.node.hint is None else build(size.node.expr)
+    return build(expression(size))

@@ -1,7 +1,7 @@
 """Taking one of Dynamo's graphs through Inductor's front end, with the stages hooked in."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,10 +10,14 @@ from torch.fx import GraphModule, Node
 from .. import _torch
 from ..graph.meta import KEEP_STRIDES, NO_REUSE
 from ..graph.nodes import outputs, tensor_of
+from ..graph.segments import Boundary, split
 from ..graph.views import is_forbidden
-from ..pipeline import Compiler, Observer, Pipeline
+from ..passes import with_required_passes
+from ..pipeline import Compiler, Observer, Pipeline, TracedContext
 from .garbage_collection import collecting_rarely
 from .options import own_partitioner
+from .segments import Compiled, compile_chain
+from .sidecar import Sidecar
 from .stages import Stages
 
 
@@ -24,26 +28,81 @@ class Compilation:
     settings: Mapping[str, Any]  # Inductor's config.
     inputs: Sequence[Any]
     generates_code: bool  # Without it the graphs run their own operators.
+    boundary: Boundary = field(default_factory=Boundary)
 
     def run(
         self, graph_module: GraphModule, observer: Observer | None = None
     ) -> Callable[..., Any]:
         """What is to run in place of Dynamo's graph, which this changes."""
-        partitioner = own_partitioner(self.settings)
-        stages = Stages(
-            self.pipeline, self.compiler, observer or Observer(), partitioner, self._parameters()
+        observer, traced = (
+            observer or Observer(),
+            TracedContext(self.compiler, settings=self.settings),
         )
-        return stages.wrapped(self._compile(stages.traced(graph_module), stages))
+        graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
+        compiled: Callable[..., Any]
+        if traced.cuts:
+            compiled = self._compile_segments(graph_module, traced, observer)
+        else:
+            compiled = self._compile(graph_module, self._stages(graph_module, traced, observer))
+        for wrap in reversed(traced.wrappers):
+            compiled = wrap(compiled)
+        return compiled
 
     def cache_key(self) -> str | None:
         """What AOTAutograd's own key leaves out. None if the result must not be cached."""
         partitioner = own_partitioner(self.settings)
         keys = self.pipeline.cache_key(), "" if partitioner is None else partitioner.uuid()
         is_cached = self.generates_code and None not in keys
-        return repr((*keys, self._parameters())) if is_cached else None
+        return repr((*keys, self._parameters(), self.boundary)) if is_cached else None
 
     def _parameters(self) -> list[int]:
         return [i for i, value in enumerate(self.inputs) if isinstance(value, torch.nn.Parameter)]
+
+    def _stages(
+        self, graph_module: GraphModule, traced: TracedContext, observer: Observer
+    ) -> Stages:
+        return Stages(
+            *(self.pipeline, self.compiler, observer, own_partitioner(self.settings)),
+            parameters=self._parameters(),
+            traced=traced,
+            promised_outputs=[tensor_of(node) for node in outputs(graph_module.graph)],
+            boundary=self.boundary,
+        )
+
+    def _compile_segments(
+        self, whole: GraphModule, traced: TracedContext, observer: Observer
+    ) -> Callable[..., Any]:
+        def compile_segment(
+            part: GraphModule, inputs: Sequence[Any], boundary: Boundary, watcher: Observer
+        ) -> Compiled:
+            return replace(self, inputs=inputs, boundary=boundary)._counting_seeds(
+                part, traced, watcher
+            )
+
+        draws_eagerly = self.settings.get("fallback_random", _torch.inductor_config.fallback_random)
+        shares_seeds = self.compiler == "inductor" and not draws_eagerly
+        segments = split(whole, traced.cuts)
+        return compile_chain(
+            whole, self.inputs, segments, compile_segment, observer, shares_seeds=shares_seeds
+        )
+
+    def _counting_seeds(
+        self, part: GraphModule, traced: TracedContext, observer: Observer
+    ) -> Compiled:
+        key, stages = self.cache_key(), self._stages(part, traced, observer)
+        if key is None or self.boundary.seeds is None:
+            return Compiled(self._compile(part, stages), stages.seeds_read or 0)
+        stored, original = (
+            Sidecar(part, self.settings, key, "seeds"),
+            _torch.graphs.copy_graph_module(part),
+        )
+        compiled = self._compile(part, stages)
+        count = stored.load(int) if stages.seeds_read is None else stages.seeds_read
+        if count is None:
+            dry_run = replace(self, generates_code=False)
+            count = dry_run._counting_seeds(original, traced, Observer()).seeds_read
+        stored.store(str(count))
+        return Compiled(compiled, count)
 
     def _compile(self, graph_module: GraphModule, stages: Stages) -> Callable[..., Any]:
         @collecting_rarely()  # Backward is compiled later, when it first runs.

@@ -9,10 +9,11 @@ from torch.fx import GraphModule
 from .. import _torch
 from ..passes import ContiguousBeforeView
 from ..pipeline import Pipeline
-from ..recording import Recorder, StoredReport
-from ..report import GraphReport
+from ..recording import Recorder
+from ..report import GraphReport, json_format
 from ..runtime.linked_copies import keeps_copies
 from .compilation import Compilation
+from .sidecar import Sidecar
 
 
 def compile_and_record(
@@ -20,16 +21,17 @@ def compile_and_record(
 ) -> tuple[Callable[..., Any], GraphReport]:
     key, place = compilation.cache_key(), recorder.place
     facts = key, place, keeps_copies()
-    stored = StoredReport(graph_module, compilation.settings, *facts) if key else None
+    stored = Sidecar(graph_module, compilation.settings, *facts) if key else None
     original = _torch.graphs.copy_graph_module(graph_module)
     compiled = compilation.run(graph_module, recorder)
     # On a hit in AOTAutograd's cache only the traced stage has run.
-    record = stored.load() if stored and not recorder.saw_joint_stage else None
+    found = stored.load(json_format.loads) if stored and not recorder.saw_joint_stage else None
+    record = found[0] if found else None
     if record is None:
         with _torch.partitioner.on_this_rank_alone():
             record = _completed(recorder, compilation, original)
         if stored:
-            stored.store(record)
+            stored.store(json_format.dumps([record]))
     return compiled, dataclasses.replace(record, label=place.label)
 
 

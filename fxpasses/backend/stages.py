@@ -1,4 +1,4 @@
-"""One graph's way through the stages: traced, joint, split."""
+"""The way of one graph, or of one segment, through the joint and split stages."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -9,7 +9,8 @@ import torch
 from torch.fx import GraphModule
 
 from .. import _torch
-from ..graph.nodes import input_index, outputs, tensor_of
+from ..graph.nodes import input_index
+from ..graph.segments import Boundary
 from ..memory.stock import Pair, Stock
 from ..passes import pipeline_of, with_required_passes
 from ..passes.keep_lower_peak.forms import as_written
@@ -25,25 +26,16 @@ class Stages:
     observer: Observer = field(default_factory=Observer)
     partitioner: Callable[..., Pair] | None = None  # The user's own.
     parameters: Collection[int] = ()  # Which inputs of the traced graph are parameters.
+    traced: TracedContext = field(default_factory=TracedContext)  # What that stage has left.
+    promised_outputs: Sequence[torch.Tensor | None] = ()
+    boundary: Boundary = field(default_factory=Boundary)
 
     def __post_init__(self) -> None:
         self._passes = with_required_passes(self.pipeline)
-        self._traced = TracedContext(self.compiler)
-        self._promised_outputs: Sequence[torch.Tensor | None] = ()
-
-    def traced(self, graph_module: GraphModule) -> GraphModule:
-        graph_module = self._passes.run(graph_module, self._traced, self.observer)
-        self._promised_outputs = [tensor_of(node) for node in outputs(graph_module.graph)]
-        return graph_module
-
-    def wrapped(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """The compiled graph, with what the traced stage has left to run around it."""
-        for wrap in reversed(self._traced.wrappers):
-            compiled = wrap(compiled)
-        return compiled
+        self.seeds_read: int | None = None  # Until the joint stage has run.
 
     def inference(self, graph_module: GraphModule) -> GraphModule:
-        graph_module = self._passes.run(graph_module, self._joint_context(), self.observer)
+        graph_module = self._joint(graph_module, self._joint_context())
         # Under `torch.func.grad`, backward's kernels are in such a graph.
         return self._passes.run(graph_module, SplitContext(self.compiler), self.observer)
 
@@ -62,9 +54,14 @@ class Stages:
         )
         min_cut = functools.partial(split, _torch.min_cut_partition)
         context.stock = Stock(as_written(joint), num_outputs, min_cut)
-        joint = self._passes.run(joint, context, self.observer)
+        joint = self._joint(joint, context)
         forward, backward = split(self.partitioner or _torch.min_cut_partition, joint)
-        halves = SplitContext(self.compiler, backward=backward, num_forward_outputs=num_outputs)
+        halves = SplitContext(
+            self.compiler,
+            backward=backward,
+            num_forward_outputs=num_outputs,
+            boundary=self.boundary,
+        )
         forward = self._passes.run(forward, halves, self.observer)
         backward = self._passes.run(backward, SplitContext(self.compiler), self.observer)
         if self.partitioner is not None:
@@ -72,9 +69,19 @@ class Stages:
         self.observer.was_split(forward, backward, context)
         return forward, backward
 
+    def _joint(self, graph_module: GraphModule, context: JointContext) -> GraphModule:
+        graph_module = self._passes.run(graph_module, context, self.observer)
+        self.seeds_read = context.seeds_read if context.seeds_read is not None else self.seeds_read
+        return graph_module
+
     def _joint_context(self, **facts: Any) -> JointContext:
-        offers, promised = self._traced.offers, self._promised_outputs
-        return JointContext(self.compiler, promised_outputs=promised, offers=offers, **facts)
+        return JointContext(
+            self.compiler,
+            promised_outputs=self.promised_outputs,
+            offers=self.traced.offers,
+            boundary=self.boundary,
+            **facts,
+        )
 
 
 def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> Pair:

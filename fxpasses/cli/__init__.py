@@ -15,10 +15,10 @@ from .. import __version__
 from ..errors import FxPassesError
 from ..explain import explain
 from ..exported import rewrite
+from ..files import check_writable
 from ..passes import default_passes, pipeline_of
 from ..pipeline import Pipeline, name_of
 from ..report import GraphReport
-from ..report.files import check_writable
 from ..report.report import renderer_for
 from . import archive
 from .progress import progress

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 
 from .. import _torch
 from ..errors import FxPassesError
-from ..report.files import write_atomically
+from ..files import write_atomically
 
 HOW_TO_EXPORT = "make one with torch.export.save(torch.export.export(model, args), path)"
 PROGRAM = "models/model.json"

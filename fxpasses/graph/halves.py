@@ -7,7 +7,15 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _torch
-from .nodes import data_users, is_collective, is_operator, outputs, reads_only_metadata, tensor_of
+from .nodes import (
+    data_users,
+    input_index,
+    is_collective,
+    is_operator,
+    outputs,
+    reads_only_metadata,
+    tensor_of,
+)
 from .storage import is_view, view_root
 
 
@@ -63,6 +71,20 @@ def ancestors(nodes: Iterable[Node]) -> set[Node]:
             found.add(node)
             pending += node.all_input_nodes
     return found
+
+
+def inputs_at(graph: Graph, indices: Collection[int | None]) -> list[Node]:
+    """The inputs of AOTAutograd's graph that stand for these of the traced graph."""
+    inputs = (node for node in graph.find_nodes(op="placeholder") if not is_tangent(node))
+    return [
+        node for node in inputs if (index := input_index(node)) is not None and index in indices
+    ]
+
+
+def outputs_at(graph: Graph, indices: Collection[int]) -> list[Node]:
+    """The same for outputs."""
+    pairs = zip(_torch.tracing.user_output_indices(graph), outputs(graph), strict=False)
+    return [node for index, node in pairs if index in indices and isinstance(node, Node)]
 
 
 def mutated_inputs(graph: Graph) -> set[Node]:

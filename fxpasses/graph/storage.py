@@ -1,13 +1,14 @@
 """Which nodes of a functional graph share memory."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from .. import _torch
-from .nodes import data_users
+from .nodes import data_users, tensor_of, value_of
 
 
 def is_view(node: Node) -> bool:
@@ -40,3 +41,14 @@ def readers_of(node: Node) -> list[Node]:
 
 def storage_of(tensor: torch.Tensor) -> Any:
     return _torch.StorageWeakRef(tensor.untyped_storage())
+
+
+def tensors_in(nodes: Iterable[object]) -> list[torch.Tensor]:
+    """Among the nodes' example values, tuples' parts included."""
+    leaves = _torch.pytree.tree_leaves([value_of(node) for node in nodes])
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def storages_of(nodes: Iterable[object]) -> set[Any]:
+    """Those of the example values, which share memory as the real ones will."""
+    return {storage_of(tensor) for tensor in tensors_in(nodes) if tensor_of(tensor) is not None}

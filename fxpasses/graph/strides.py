@@ -11,6 +11,7 @@ from .nodes import example_sizes
 
 aten = torch.ops.aten
 
+CHANNELS_LAST = (0, 2, 3, 1)
 FALLIBLE_VIEWS = frozenset(
     {aten.view.default, aten._unsafe_view.default, aten.view_as_complex.default}
 )

@@ -22,6 +22,8 @@ class Constants:
     most_attention_share: float
     # Below this, a kernel to pack and one to unpack cost more than the bytes are worth.
     smallest_packed_bytes: int
+    # A segment that makes and trains fewer bytes than this spends much of its time being called.
+    smallest_segment_bytes: int
     vector_length: int
     # Whether dropout's mask is packed as it is drawn. On a GPU that would take the drawing out of
     # its kernel: a float32 for each element would be written, and the numbers would not be stock's.
@@ -46,6 +48,7 @@ CPU = Constants(
     bytes_rebuilt_per_byte_saved=256,
     most_attention_share=0.03,
     smallest_packed_bytes=4096,
+    smallest_segment_bytes=2 * MIB,
     vector_length=16,
     packs_masks_as_drawn=True,
     most_inlined_operations=50,
@@ -57,6 +60,7 @@ CPU = Constants(
 )
 GPU = replace(
     CPU,
+    smallest_segment_bytes=32 * MIB,
     packs_masks_as_drawn=False,
     most_inlined_operations=30,
     most_inlined_reads=8,

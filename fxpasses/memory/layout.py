@@ -7,11 +7,9 @@ from torch.fx import GraphModule, Node
 
 from .. import _torch
 from ..graph.nodes import example_sizes, tensor_of
-from ..graph.strides import is_dense_in
+from ..graph.strides import CHANNELS_LAST, is_dense_in
 
 aten = torch.ops.aten
-
-CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def runs_channels_last(graph_module: GraphModule) -> bool:

@@ -24,10 +24,11 @@ class Estimate(NamedTuple):
     forward: list[int]
     backward: list[int]
     at_peak: list[Node]  # What backward has computed and holds, if the peak is there.
+    elsewhere: int = 0  # What the graph's choices add to the peak by way of other segments.
 
     @property
     def peak(self) -> int:
-        return max(self.forward + self.backward)
+        return max(self.forward + self.backward) + self.elsewhere
 
     def exceeds(self, other: "Estimate") -> bool:
         return self.peak > other.peak + NEGLIGIBLE_BYTES
@@ -57,14 +58,16 @@ def estimate(step: Step) -> Estimate:
     inputs = set(given.values())
     leaving = {*outputs, *for_backward, *inputs}
     first = run(forward.kernels, {*inputs, *copies.values()}, leaving, step).totals
-    kept = outputs if step.caller_holds_outputs else set()
-    # Autograd holds the outputs' gradients until the whole graph has run.
-    staying = {*kept, *gradients, *(received[node] for node in step.tangents)}
+    kept = outputs - buffers(forward, step.passed_on) if step.caller_holds_outputs else set()
+    tangents = {received[node] for node in step.tangents}
+    # The next segment's gradient is freed after its last use. Another may be the caller's.
+    staying = {*kept, *gradients, *(() if step.passed_on else tangents)}
     alive = {*for_backward, *kept, *received.values()}
-    second, at_peak = run(backward.kernels, alive, staying, step, inputs, outputs)
+    second, at_peak = run(backward.kernels, alive, staying, step, inputs | tangents, outputs)
     first.append(_total(for_backward | kept))
     second.append(_total(kept | buffers(backward, step.lasting_gradients)))
-    return Estimate(first, second, at_peak if max(second) >= max(first) else [])
+    at_peak = at_peak if max(second) >= max(first) else []
+    return Estimate(first, second, at_peak, step.held_again * first[-1])
 
 
 def _buffer(node: Node) -> Buffer:

@@ -19,21 +19,27 @@ class Ownership:
     """An operator may read the caller's memory in backward only where stock's backward does.
 
     The one exception is the cast of a parameter for a matmul or a convolution, since eager mode
-    keeps that parameter whenever autocast is off.
+    keeps that parameter whenever autocast is off. `own` are the inputs and outputs that only pass
+    between segments.
     """
 
-    def __init__(self, graph: Graph, stock: Stock, parameters: Collection[Node]) -> None:
+    def __init__(
+        self, graph: Graph, stock: Stock, parameters: Collection[Node], own: Collection[Node] = ()
+    ) -> None:
         self._stock = stock
         self._mutated = mutated_inputs(graph)
         self._parameters = set(parameters)
         results = (node for node in outputs(graph)[: stock.num_outputs] if isinstance(node, Node))
-        self._outputs = {view_root(node) for node in results}
+        self._own = set(map(view_root, own))
+        self._outputs = {view_root(node) for node in results} - self._own
 
     def may_read(self, reader: Node, operand: Node) -> bool:
         """Whether `reader`, run in backward, may have `operand` without a private copy."""
         if is_view(reader) or tensor_of(operand) is None:
             return True
         root = view_root(operand)
+        if root in self._own:
+            return True
         if root.op != "placeholder" and (root not in self._outputs or self.must_rebuild(root)):
             return True
         if root in self._mutated and "backward" not in reader.meta.get("partitioner_tag", ""):

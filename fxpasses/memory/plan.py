@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
 
-from ..graph.halves import forward_nodes, gradient_nodes
+from ..graph.halves import forward_nodes, gradient_nodes, inputs_at
 from ..graph.nodes import data_operands, outputs, tensor_of
+from ..graph.segments import Boundary
 from ..graph.storage import view_root
 from .costs import cheap_nodes
 from .ownership import Ownership
@@ -17,8 +18,16 @@ from .stock import Stock
 class Joint:
     """A joint graph's nodes, by the half in which they have to run."""
 
-    def __init__(self, graph: Graph, num_outputs: int, weights: Collection[Node] = ()) -> None:
-        self.graph, self.weights = graph, set(weights)
+    def __init__(
+        self,
+        graph: Graph,
+        num_outputs: int,
+        weights: Collection[Node] = (),
+        boundary: Boundary | None = None,
+    ) -> None:
+        self.graph, self.boundary = graph, boundary or Boundary()
+        # One copy serves every segment, so to each it is as free as a weight.
+        self.weights = {*weights, *inputs_at(graph, self.boundary.shared_inputs)}
         self.forward = forward_nodes(graph, num_outputs)
         self.cheap = cheap_nodes(graph)
         results = outputs(graph)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from torch.fx import GraphModule, Node
 
-from ..graph.halves import ancestors, is_tangent
+from ..graph.halves import ancestors, is_tangent, outputs_at
 from ..graph.meta import KEEP_STRIDES, NO_REUSE
 from ..graph.nodes import input_index, outputs, tensor_of
+from ..graph.segments import Boundary
 from .device import Constants, constants_of
 from .layout import relaid_operands
 from .packing import packed_bytes
@@ -27,6 +28,8 @@ class Step:
     relaid: Mapping[Node, Sequence[Node]]  # By convolution: the inputs that Inductor copies.
     activations: Collection[Node] = ()  # The inputs that an earlier graph computed.
     caller_holds_outputs: bool = True
+    passed_on: Collection[Node] = ()  # The outputs that only a later segment gets.
+    held_again: int = 0  # As in `Boundary`.
     reuses_buffers: bool = True
     # What a plan has decided, but its graph does not show yet.
     packed_sizes: Mapping[Node, int] = field(default_factory=dict)
@@ -54,6 +57,8 @@ def planned_step(plan: Plan, *, packs: bool = True) -> Step:
         lasting_gradients=joint.gradients,
         relaid={},
         activations=joint.activations,
+        passed_on=outputs_at(joint.graph, joint.boundary.own_outputs),
+        held_again=joint.boundary.held_again,
         reuses_buffers=not constants.caches_allocations,  # There it is turned off if it does harm.
         packed_sizes={node: packed_bytes(node) for node in plan.packed if packs},
         copied=plan.copied,
@@ -65,6 +70,7 @@ def split_step(
     forward: GraphModule,
     backward: GraphModule,
     num_outputs: int,
+    boundary: Boundary,
     *,
     is_for_inductor: bool = True,
     activations: Collection[int] = (),
@@ -81,7 +87,7 @@ def split_step(
         as_they_came = {name for name, node in saved.items() if KEEP_STRIDES in node.meta}
         relaid |= relaid_operands(backward, among=as_they_came)
     computed = [node for node in _tensors(inputs) if input_index(node) in activations]
-    passed_on = [g for node, g in zip(inputs, gradients, strict=False) if node in computed]
+    consumed = [g for node, g in zip(inputs, gradients, strict=False) if node in computed]
     return Step(
         constants_of(forward.graph),
         forward=list(forward.graph.nodes),
@@ -90,10 +96,12 @@ def split_step(
         tangents=_tangents(received),
         backward=list(backward.graph.nodes),
         gradients=_tensors(gradients),
-        lasting_gradients=[node for node in _tensors(gradients) if node not in passed_on],
+        lasting_gradients=[node for node in _tensors(gradients) if node not in consumed],
         relaid=relaid,
         activations=computed,
         caller_holds_outputs=caller_holds_outputs,
+        passed_on=outputs_at(forward.graph, boundary.own_outputs),
+        held_again=boundary.held_again,
         reuses_buffers=NO_REUSE not in forward.graph.output_node().meta,
     )
 

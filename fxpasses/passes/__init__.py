@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ..pipeline import Pass, PassLike, Pipeline
 from .chunk_cross_entropy import ChunkCrossEntropy
 from .contiguous_before_view import ContiguousBeforeView
+from .cut_into_segments import CutIntoSegments
 from .defer_copied_views import DeferCopiedViews
 from .free_buffers_early import FreeBuffersEarly
 from .gather_max_pool_gradients import GatherMaxPoolGradients
@@ -15,6 +16,7 @@ from .prune_saved_inputs import PruneSavedInputs
 from .recompute_cheap_activations import RecomputeCheapActivations
 from .run_linked_inputs_eagerly import RunLinkedInputsEagerly
 from .save_original_weights import SaveOriginalWeights
+from .share_seeds import ShareSeeds
 from .transpose_frozen_convolutions import TransposeFrozenConvolutions
 from .unsafe_view import UnsafeView
 
@@ -26,6 +28,7 @@ def default_passes() -> list[Pass]:
     return [
         UnsafeView(),
         ChunkCrossEntropy(),
+        CutIntoSegments(),
         ContiguousBeforeView(),
         TransposeFrozenConvolutions(),
         GatherMaxPoolGradients(),
@@ -45,7 +48,9 @@ def pipeline_of(passes: Iterable[PassLike] | None) -> Pipeline:
 
 def with_required_passes(pipeline: Pipeline) -> Pipeline:
     """With those that a compiled graph needs to be right, whichever others were chosen."""
-    return pipeline.between(
-        [DeferCopiedViews(), KeepLowerPeak()],
-        [RunLinkedInputsEagerly(), MakeIndicesContiguous()],
+    # Cuts are positions in the graph, so no pass may change it after they are chosen.
+    chosen = sorted(pipeline.passes, key=lambda item: isinstance(item, CutIntoSegments))
+    first = DeferCopiedViews(), KeepLowerPeak(), ShareSeeds()
+    return pipeline.with_passes(
+        [*first, *chosen, RunLinkedInputsEagerly(), MakeIndicesContiguous()]
     )

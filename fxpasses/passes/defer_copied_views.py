@@ -7,8 +7,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch
-from ..graph.nodes import outputs, tensor_of, value_of
-from ..graph.storage import storage_of
+from ..graph.nodes import outputs, value_of
+from ..graph.storage import storages_of
 from ..graph.views import is_forbidden
 from ..pipeline import TracedContext, TracedPass
 
@@ -55,11 +55,7 @@ def _alias_chain(node: Node) -> list[Node]:
 
 
 def _aliases(node: Node, source: Node) -> bool:
-    def storages(of: Node) -> set[Any]:
-        leaves = _torch.pytree.tree_leaves(value_of(of))
-        return {storage_of(leaf) for leaf in leaves if tensor_of(leaf) is not None}
-
-    return not storages(node).isdisjoint(storages(source))
+    return not storages_of([node]).isdisjoint(storages_of([source]))
 
 
 def _epilogue(

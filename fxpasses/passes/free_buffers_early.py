@@ -27,7 +27,9 @@ class FreeBuffersEarly(SplitPass):
 
     def run(self, graph_module: GraphModule, context: SplitContext) -> bool:
         assert context.backward is not None and context.num_forward_outputs is not None
-        step = split_step(graph_module, context.backward, context.num_forward_outputs)
+        step = split_step(
+            graph_module, context.backward, context.num_forward_outputs, context.boundary
+        )
         if not estimate(step).exceeds(estimate(dataclasses.replace(step, reuses_buffers=False))):
             return False
         for half in (graph_module, context.backward):

@@ -11,8 +11,8 @@ from .. import _torch
 from ..graph.builder import Builder, reroute
 from ..graph.meta import GATHERED
 from ..graph.nodes import value_of
-from ..graph.strides import inverse_order, memory_order
-from ..memory.layout import CHANNELS_LAST, runs_channels_last
+from ..graph.strides import CHANNELS_LAST, inverse_order, memory_order
+from ..memory.layout import runs_channels_last
 from ..pipeline import JointContext, JointPass
 
 aten = torch.ops.aten

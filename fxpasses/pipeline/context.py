@@ -2,13 +2,15 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch.fx import GraphModule, Node
 
+from ..graph.halves import inputs_at, outputs_at
+from ..graph.segments import Boundary
 from ..memory.ownership import Ownership
 from ..memory.plan import Joint
 from ..memory.stock import Stock
@@ -41,6 +43,8 @@ class Context:
 class TracedContext(Context):
     stage = "traced"
 
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Inductor's, as the user gave them.
+    cuts: Sequence[int] = ()  # The steps, by position, that are to start a segment.
     # What the passes want done to the graph's compiled form, outermost first.
     wrappers: list[Callable[..., Any]] = field(default_factory=list)
     offers: list[Offer] = field(default_factory=list)
@@ -57,6 +61,8 @@ class JointContext(Context):
     offers: Sequence[Offer] = ()
     stock: Stock | None = None  # Given whenever the graph is about to be partitioned.
     has_own_partitioner: bool = False
+    boundary: Boundary = field(default_factory=Boundary)
+    seeds_read: int | None = None  # From the segment's input of seeds.
 
     def will_partition(self, graph_module: GraphModule) -> bool:
         return graph_module is self.root and self.stock is not None
@@ -68,15 +74,20 @@ class JointContext(Context):
     def joint(self, graph_module: GraphModule) -> Joint:
         """The halves of a graph that `will_partition`, or of a copy of it."""
         assert self.stock is not None
-        inputs = graph_module.graph.find_nodes(op="placeholder")
+        graph = graph_module.graph
+        inputs = graph.find_nodes(op="placeholder")
         weights = [inputs[index] for index in self.weight_indices if index < len(inputs)]
-        return Joint(graph_module.graph, self.stock.num_outputs, weights)
+        return Joint(graph, self.stock.num_outputs, weights, self.boundary)
 
     def ownership(self, graph_module: GraphModule) -> Ownership:
         """What backward may read in a graph that `will_partition`."""
         assert self.stock is not None
         parameters = self._inputs(graph_module, self.parameter_indices)
-        return Ownership(graph_module.graph, self.stock, parameters)
+        graph, boundary = graph_module.graph, self.boundary
+        given = inputs_at(graph, [*boundary.own_inputs, boundary.seeds])
+        return Ownership(
+            graph, self.stock, parameters, [*given, *outputs_at(graph, boundary.own_outputs)]
+        )
 
     def _inputs(self, graph_module: GraphModule, indices: Collection[int]) -> list[Node]:
         inputs = (
@@ -92,6 +103,7 @@ class SplitContext(Context):
     # While the stage runs on a forward graph: its other half.
     backward: GraphModule | None = None
     num_forward_outputs: int | None = None
+    boundary: Boundary = field(default_factory=Boundary)
 
 
 STAGES: dict[Stage, type[Context]] = {

@@ -1,7 +1,10 @@
 """How a pipeline is watched."""
 
+from collections.abc import Sequence
+
 from torch.fx import GraphModule
 
+from ..graph.segments import Segment
 from .context import Context, JointContext
 
 
@@ -19,3 +22,10 @@ class Observer:
 
     def was_split(self, forward: GraphModule, backward: GraphModule, context: JointContext) -> None:
         """Called with both halves as the compiler will get them."""
+
+    def for_segments(self, equal: Sequence[Segment]) -> "Observer":
+        """Who watches the later stages of the first of these, which stands for all."""
+        return self
+
+    def was_chained(self, segments: Sequence[Segment]) -> None:
+        """Called when every segment has been compiled."""

@@ -28,8 +28,8 @@ class Pipeline:
         self._defaults = {name_of(item): item for item in defaults}
         self.passes = [self._checked(item) for item in passes]
 
-    def between(self, first: Iterable[Pass], last: Iterable[Pass]) -> "Pipeline":
-        return Pipeline([*first, *self.passes, *last], self._defaults.values())
+    def with_passes(self, passes: Iterable[PassLike]) -> "Pipeline":
+        return Pipeline(passes, self._defaults.values())
 
     def cache_key(self) -> str | None:
         return cache_key(self.passes)

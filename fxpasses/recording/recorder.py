@@ -3,13 +3,15 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from .. import _torch
 from ..graph.halves import gradient_nodes, saved_by_forward
 from ..graph.nodes import outputs, tensor_of
+from ..graph.segments import Segment
 from ..graph.storage import view_root
 from ..passes.keep_lower_peak import KeepLowerPeak
 from ..passes.recompute_cheap_activations import REBUILT
@@ -17,6 +19,7 @@ from ..pipeline import Context, JointContext, name_of
 from ..pipeline.base import is_builtin
 from ..report import GraphReport, SavedTensor
 from ..report.data import KEPT
+from .chained import chained, relocation
 from .pass_log import PassLog
 from .places import Place
 from .usage import Usage, row_of, usage_of
@@ -38,7 +41,9 @@ class Recorder(PassLog):
         self.saved_outputs: list[int | None] = []  # Among Dynamo's outputs.
         self._traced_passes: list[str] = []  # Those that changed Dynamo's graph.
         self._joint: dict[str, Identity] = {}
-        self._rebuilt: set[Identity] = set()
+        self._fates: dict[Identity, str] = {}
+        # By a segment's id: the one that was compiled for it, and who watched that.
+        self._parts: dict[int, tuple[Segment, Recorder]] = {}
 
     def stage_starts(self, context: Context) -> None:
         super().stage_starts(context)
@@ -59,7 +64,7 @@ class Recorder(PassLog):
         assert context.stock is not None
         num_outputs = context.stock.num_outputs
         self.stock, self.ours = (
-            usage_of(pair, num_outputs, self.place, self.is_for_inductor)
+            usage_of(pair, num_outputs, context.boundary, self.place, self.is_for_inductor)
             for pair in (context.stock.pair, (forward, backward))
         )
         saved = set(saved_by_forward(forward, num_outputs))
@@ -71,7 +76,47 @@ class Recorder(PassLog):
         ]
         gradients = gradient_nodes(backward.graph)
         repeated = (n for n in backward.graph.nodes if n.op != "placeholder" and n not in gradients)
-        self._rebuilt = {self._joint[node.name] for node in repeated if node.name in self._joint}
+        self._fates = dict.fromkeys(
+            self._joint.values(), "backward reads something smaller, or nothing"
+        )
+        self._fates |= {
+            self._joint[node.name]: REBUILT for node in repeated if node.name in self._joint
+        }
+        for remark in reversed(self.record.remarks):
+            is_traced = remark.pass_name in self._traced_passes  # Its names are another graph's.
+            if remark.applied and not is_traced and remark.node in self._joint:
+                self._fates[self._joint[remark.node]] = remark.reason
+
+    def for_segments(self, equal: Sequence[Segment]) -> "Recorder":
+        first = equal[0]
+        whole = first.steps[0].graph.find_nodes(op="placeholder")
+        earlier = {whole[index] for index in self.place.activations}
+        made = (i for i, n in enumerate(first.inputs) if n.op != "placeholder" or n in earlier)
+        part = Recorder(self.place._replace(activations=tuple(made)), self.is_for_inductor)
+        part._traced_passes = self._traced_passes
+        self._parts |= dict.fromkeys(map(id, equal), (first, part))
+        return part
+
+    def was_chained(self, segments: Sequence[Segment]) -> None:
+        stock, ours = [], []
+        results = outputs(segments[0].steps[0].graph)
+        self.saw_joint_stage = all(part.saw_joint_stage for _, part in self._parts.values())
+        for segment in segments:
+            compiled, part = self._parts[id(segment)]
+            moved: Callable[[Any], Any] = relocation(compiled, segment)
+            record = part.finish()
+            self.record.remarks += map(moved, record.remarks)
+            self.record.snapshots += record.snapshots if segment is compiled else []
+            before = [
+                list(map(moved, rows)) for rows in (record.saved_before, record.copies_before)
+            ]
+            after = [list(map(moved, rows)) for rows in (record.saved_after, record.copies_after)]
+            stock.append((segment, part.stock._replace(saved=before[0], copies=before[1])))
+            ours.append((segment, part.ours._replace(saved=after[0], copies=after[1])))
+            self._fates |= {_identity(r): r.fate for rows in before for r in rows if r.fate != KEPT}
+            saved = {segment.outputs[i][0] for i in part.saved_outputs if i is not None}
+            self.saved_outputs += [i for i, node in enumerate(results) if node in saved]
+        self.stock, self.ours = chained(stock), chained(ours)
 
     def finish(self) -> GraphReport:
         return dataclasses.replace(
@@ -87,18 +132,12 @@ class Recorder(PassLog):
     def _with_fates(
         self, before: Sequence[SavedTensor], after: Sequence[SavedTensor]
     ) -> list[SavedTensor]:
-        fates = dict.fromkeys(self._joint.values(), "backward reads something smaller, or nothing")
-        fates |= dict.fromkeys(self._rebuilt, REBUILT)
-        for remark in reversed(self.record.remarks):
-            is_traced = remark.pass_name in self._traced_passes  # Its names are another graph's.
-            if remark.applied and not is_traced and remark.node in self._joint:
-                fates[self._joint[remark.node]] = remark.reason
         never_made = f"never made, after {' and '.join(self._traced_passes)}"
         unmatched = Counter(map(_identity, after))
         rows = []
         for row in before:
             identity = _identity(row)
-            fate = KEPT if unmatched[identity] > 0 else fates.get(identity, never_made)
+            fate = KEPT if unmatched[identity] > 0 else self._fates.get(identity, never_made)
             unmatched[identity] -= 1
             rows.append(dataclasses.replace(row, fate=fate))
         return rows

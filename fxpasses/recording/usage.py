@@ -1,7 +1,7 @@
 """What a pair of graphs saves, and how much is alive as it runs."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
@@ -16,7 +16,8 @@ from ..graph.halves import (
 )
 from ..graph.listing import dtype_name, operation_name
 from ..graph.meta import WHY_SAVED
-from ..graph.nodes import example_sizes, nbytes, value_of
+from ..graph.nodes import example_sizes, input_index, nbytes, outputs, value_of
+from ..graph.segments import Boundary
 from ..graph.source import module_of, source_of
 from ..graph.storage import view_root, with_views
 from ..memory.live_bytes import estimate
@@ -33,12 +34,17 @@ class Usage(NamedTuple):
     saved: Sequence[SavedTensor] = ()
     copies: Sequence[SavedTensor] = ()
     live: Timeline = Timeline()
+    # By a tensor's name: its index among the traced graph's inputs, and among its outputs.
+    inputs: Mapping[str, int] = {}
+    outputs: Mapping[str, int] = {}
 
 
-def usage_of(pair: Pair, num_outputs: int, place: Place, is_for_inductor: bool) -> Usage:
+def usage_of(
+    pair: Pair, num_outputs: int, boundary: Boundary, place: Place, is_for_inductor: bool
+) -> Usage:
     forward, backward = pair
     step = split_step(
-        *(forward, backward, num_outputs),
+        *(forward, backward, num_outputs, boundary),
         is_for_inductor=is_for_inductor,
         activations=place.activations,
         caller_holds_outputs=place.ends_forward,
@@ -60,7 +66,18 @@ def usage_of(pair: Pair, num_outputs: int, place: Place, is_for_inductor: bool) 
         else:
             copies.append(row_of(node, reader, "Inductor's channels-last copy of an input"))
     live = estimate(step)
-    return Usage(saved, copies, Timeline(_thinned(live.forward), _thinned(live.backward)))
+    timeline = Timeline(thinned(live.forward), thinned(live.backward))
+    return Usage(saved, copies, timeline, *_ports(forward, step))
+
+
+def _ports(forward: GraphModule, step: Step) -> tuple[dict[str, int], dict[str, int]]:
+    inputs = {
+        node.name: index for node in step.activations if (index := input_index(node)) is not None
+    }
+    pairs = zip(
+        _torch.tracing.user_output_indices(forward.graph), outputs(forward.graph), strict=False
+    )
+    return inputs, {view_root(n).name: i for i, n in pairs if i is not None and isinstance(n, Node)}
 
 
 def saved_in_unsplit(graph_module: GraphModule) -> list[SavedTensor]:
@@ -93,13 +110,13 @@ def _is_from_caller(copy: Node, step: Step) -> bool:
 
 def _why_saved(node: Node, returned: Collection[Node]) -> str:
     if node.op == "placeholder":
-        return "an earlier graph made it, so this one cannot rebuild it"
+        return "an earlier graph or segment made it, so this one cannot rebuild it"
     if node in returned:
         return "it is an output too"
     return node.meta.get(WHY_SAVED, "the partitioner chose it")
 
 
-def _thinned(totals: list[int]) -> tuple[int, ...]:
+def thinned(totals: list[int]) -> tuple[int, ...]:
     """Fewer points, which keep the peaks and what is left at the end."""
     *during, left = totals
     count = min(len(during), POINTS_IN_A_HALF - 1)

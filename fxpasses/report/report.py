@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import FxPassesError
+from ..files import write_atomically
 from . import html, json_format, summary, text
 from .data import GraphReport, Remark
-from .files import write_atomically
 
 RENDERERS: dict[str, Callable[[list[GraphReport]], str]] = {
     ".txt": functools.partial(text.render, full=True),

@@ -17,12 +17,14 @@ from torch.utils._pytree import tree_leaves
 
 import fxpasses
 from fxpasses.memory.device import CPU
+from fxpasses.passes.cut_into_segments import choice
 
 from ..helpers import stock_backend
 from .common import attempt, run_command_line
 from .program_parts import CLASSES, LAYERS, LOSSES, ROWS, WIDTH
 
 TARGETS = ("input", "extra", "labels", "buffers", "weights", "vectors", "outputs", "statistics")
+NOTABLE = {"ChunkCrossEntropy": ", with a chunked head", "CutIntoSegments": ", in segments"}
 REFUSALS = "support double backward|donated buffers"
 
 
@@ -35,6 +37,7 @@ class Program(NamedTuple):
     writes: list[tuple[str, str]]  # What is written to after each forward, and by which route.
     forwards: int
     ending: str
+    depth: int  # How often the layers repeat, each time with weights of their own.
 
 
 def draw(seed):
@@ -54,6 +57,7 @@ def draw(seed):
         writes=[(t, choose.choice(routes)) for t in choose.sample(TARGETS, choose.randint(0, 2))],
         forwards=choose.choice([1, 1, 2]),
         ending=choose.choice(["backward"] * 5 + ["retain_graph"] * 2 + ["second derivative"]),
+        depth=choose.choice([1, 3]),
     )
 
 
@@ -65,9 +69,10 @@ class Batch(NamedTuple):
 class Model(nn.Module):
     def __init__(self, program):
         super().__init__()
-        self.roles = [role for _, role, _ in program.layers]
+        layers = program.layers * program.depth
+        self.roles = [role for _, role, _ in layers]
         self.layers = nn.ModuleList(
-            LAYERS[name]().requires_grad_(is_trained) for name, _, is_trained in program.layers
+            LAYERS[name]().requires_grad_(is_trained) for name, _, is_trained in layers
         )
         self.head = nn.Linear(WIDTH, CLASSES).requires_grad_(program.trains_head)
         self.loss = LOSSES.get(program.loss)
@@ -167,8 +172,8 @@ def verdict(program, compiler):
     backend = fxpasses.Backend(compiler=compiler)
     ours, error = attempt(observe, program, backend)
     if agree(ours, expected, program):
-        is_chunked = any(r.applied and "Chunk" in r.pass_name for r in backend.report.remarks)
-        return "right, with a chunked head" if is_chunked else "right"
+        applied = {remark.pass_name for remark in backend.report.remarks if remark.applied}
+        return "right" + "".join(text for name, text in NOTABLE.items() if name in applied)
     if error and program.ending == "second derivative" and re.search(REFUSALS, error):
         return "a second derivative that raises"
     stock, stock_error = attempt(observe, program, stock_backend(compiler))
@@ -192,8 +197,12 @@ def verdict(program, compiler):
 
 @contextlib.contextmanager
 def small_thresholds():
-    """So that these small masks are packed, and these small heads chunked."""
-    with mock.patch.multiple(CPU, smallest_packed_bytes=1, chunk_bytes=4 * 7 * CLASSES):
+    """So that these small masks are packed, these small heads chunked and these blocks cut."""
+    least = {"smallest_packed_bytes": 1, "smallest_segment_bytes": 1}
+    with (
+        mock.patch.multiple(CPU, **least, chunk_bytes=4 * 7 * CLASSES),
+        mock.patch.multiple(choice, FEWEST_REPEATED_STEPS=1, MOST_ADDED_SHARE=100),
+    ):
         yield
 
 

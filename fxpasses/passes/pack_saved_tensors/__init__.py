@@ -10,9 +10,9 @@ from ...graph.listing import dtype_name
 from ...graph.meta import WHY_SAVED
 from ...graph.nodes import CASTS, data_users, nbytes, outputs, torch_name, value_of
 from ...graph.storage import view_root
-from ...graph.strides import memory_order
+from ...graph.strides import CHANNELS_LAST, memory_order
 from ...memory.device import constants_for
-from ...memory.layout import CHANNELS_LAST, channels_last_nodes
+from ...memory.layout import channels_last_nodes
 from ...memory.live_bytes import estimate
 from ...memory.packing import Encoding, encoding_of
 from ...memory.step import split_step
@@ -49,7 +49,8 @@ class PackSavedTensors(SplitPass):
         unpacked = copy(graph_module), copy(backward)
         if not self._pack(graph_module, backward, context):
             return False
-        before, after = (estimate(split_step(*pair, num_outputs)) for pair in (unpacked, halves))
+        steps = (split_step(*pair, num_outputs, context.boundary) for pair in (unpacked, halves))
+        before, after = map(estimate, steps)
         if after.exceeds(before):
             graph_module.graph, backward.graph = (half.graph for half in unpacked)
             del context.remarks[remarks_so_far:]

@@ -10,7 +10,8 @@ from ...graph.halves import gradient_nodes
 from ...graph.listing import operation_name
 from ...graph.nodes import arguments, data_users, is_operator, nbytes, tensor_of, value_of
 from ...graph.storage import is_view, view_root
-from ...memory.layout import CHANNELS_LAST, runs_channels_last
+from ...graph.strides import CHANNELS_LAST
+from ...memory.layout import runs_channels_last
 from ...pipeline import JointContext, JointPass
 from .marks import marks_key, marks_on
 

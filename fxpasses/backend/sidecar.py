@@ -1,40 +1,43 @@
-"""Reports kept beside Inductor's cache, since no pass runs when that cache is hit."""
+"""What is kept beside Inductor's cache, since no joint pass runs when that cache is hit."""
 
 import hashlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import GraphModule
 
 from .. import _torch
 from ..errors import FxPassesError
+from ..files import write_atomically
 from ..graph.listing import listing
 from ..graph.nodes import example_sizes, graph_modules, tensor_of, value_of
 from ..graph.source import module_of, source_of
-from ..report import GraphReport, json_format
-from ..report.files import write_atomically
+
+T = TypeVar("T")
 
 log = logging.getLogger("fxpasses")
 
 
-class StoredReport:
-    """The place of one graph's report.
+class Sidecar:
+    """The place of one fact about one graph.
 
     Its key is finer than AOTAutograd's: it covers source lines and example sizes too. When they
-    change, the caller traces again for the report alone, and the compiled code is still reused.
+    change, the caller traces again for the fact alone, and the compiled code is still reused.
     """
 
     def __init__(self, graph_module: GraphModule, settings: Mapping[str, Any], *extra: Any) -> None:
         with _torch.inductor_config.patch(dict(settings)):
             inductor = _torch.inductor_config.save_config_portable()
+        cuda = torch.backends.cuda
         facts = (
             *extra,
             torch.__version__,
             torch.is_grad_enabled(),
             torch.are_deterministic_algorithms_enabled(),
+            (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
             inductor,
             _torch.functorch_config.save_config_portable(),
             listing(graph_module),
@@ -43,20 +46,19 @@ class StoredReport:
         name = hashlib.sha256(repr(facts).encode()).hexdigest()
         self._path = Path(_torch.cache_dir()) / "fxpasses" / f"{name}.json"
 
-    def load(self) -> GraphReport | None:
+    def load(self, parse: Callable[[bytes], T]) -> T | None:
         try:
-            return next(iter(json_format.loads(self._path.read_bytes())), None)
-        except (OSError, FxPassesError) as error:
-            log.debug("no stored report: %s", error)
+            return parse(self._path.read_bytes())
+        except (OSError, ValueError, FxPassesError) as error:
+            log.debug("nothing is stored: %s", error)
             return None
 
-    def store(self, record: GraphReport) -> None:
-        content = json_format.dumps([record]).encode()
+    def store(self, content: str) -> None:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path, lambda file: file.write(content))
+            write_atomically(self._path, lambda file: file.write(content.encode()))
         except (OSError, FxPassesError) as error:
-            log.debug("the report was not stored: %s", error)
+            log.debug("nothing was stored: %s", error)
 
 
 def _node_facts(graph_module: GraphModule) -> Iterable[Sequence[Any]]:

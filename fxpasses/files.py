@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import FxPassesError
+from .errors import FxPassesError
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,92 @@
+"""The peak of a step whose segments hand their gradients over, judged from Dynamo's graph.
+
+Cuts are chosen before anything is traced, so this is the model's coarsest form: a step holds the
+results of its costly operators, and the weights' gradients that are not yet in `.grad`.
+"""
+
+import bisect
+import itertools
+import operator
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from .. import _torch
+from ..graph.nodes import nbytes, tensor_of, torch_name, value_of
+from ..graph.storage import tensors_in
+
+COSTLY = {
+    *("linear", "bilinear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "embedding"),
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("scaled_dot_product_attention", "multi_head_attention_forward"),
+}
+# Their backward reads no operand that takes a gradient.
+LINEAR = {
+    *("add", "add_", "sub", "dropout", "to", "type_as", "float", "contiguous", "clone"),
+    *("view", "reshape", "flatten", "transpose", "permute", "squeeze", "unsqueeze"),
+}
+PYTHON_LINEAR = {operator.add, operator.iadd, operator.sub, operator.getitem}
+
+
+class Handover:
+    """Steps and cuts go by their positions."""
+
+    def __init__(self, steps: Sequence[Node]) -> None:
+        self.held = [0, *itertools.accumulate(bytes_of(n) if _is_costly(n) else 0 for n in steps)]
+        uses: dict[Node, list[int]] = {}
+        for position, step in enumerate(steps):
+            for node in filter(_is_trained_weight, step.all_input_nodes):
+                uses.setdefault(node, []).append(position)
+        # A gradient exists from the backward of its last use, and is whole after that of its first.
+        self.weights = [(found[0], found[-1], bytes_of(node)) for node, found in uses.items()]
+
+    def gradient_bytes(self, start: int, stop: int) -> int:
+        return sum(size for first, _, size in self.weights if start <= first < stop)
+
+    def live(self, cuts: Sequence[int]) -> list[int]:
+        """The bytes during each step's backward, when gradients accumulate. `cuts` are sorted."""
+        starts, changes = [0, *cuts], [0] * len(self.held)
+        for first, last, size in self.weights:
+            changes[starts[bisect.bisect_right(starts, first) - 1]] += size
+            changes[last + 1] -= size
+        return list(map(operator.add, self.held[1:], itertools.accumulate(changes)))
+
+
+def bytes_of(node: Node) -> int:
+    tensors = map(tensor_of, tensors_in([node]))
+    return sum(nbytes(tensor) for tensor in tensors if tensor is not None)
+
+
+def is_saved_anyway(node: Node) -> bool:
+    """Whether `node` stands for a costly result that nothing else has saved.
+
+    Backward could rebuild any other value, which it cannot do across a cut.
+    """
+    pending = [node]
+    for step in pending:
+        if _is_costly(step):
+            return True
+        if _is_linear(step):
+            pending += [operand for operand in step.all_input_nodes if len(operand.users) == 1]
+    return False
+
+
+def _is_linear(node: Node) -> bool:
+    name = torch_name(node)
+    trained = [n for n in node.all_input_nodes if getattr(value_of(n), "requires_grad", False)]
+    if name == "batch_norm":
+        return node.args[5:6] == (False,) and len(trained) == 1
+    is_scaled = name in ("mul", "div") or node.target in (operator.mul, operator.truediv)
+    return name in LINEAR or node.target in PYTHON_LINEAR or (is_scaled and len(trained) == 1)
+
+
+def _is_costly(node: Node) -> bool:
+    is_opaque = isinstance(node.target, _torch.HigherOrderOperator) or (
+        isinstance(node.target, _torch.OpOverload | _torch.OpOverloadPacket)
+        and torch_name(node) is None
+    )
+    return is_opaque or node.target is operator.matmul or torch_name(node) in COSTLY
+
+
+def _is_trained_weight(node: Node) -> bool:
+    return _torch.dynamo.is_weight(node) and getattr(value_of(node), "requires_grad", False)

@@ -1,0 +1,64 @@
+"""Cut a deep graph into segments, each an autograd node of its own."""
+
+import torch
+from torch.fx import GraphModule
+
+from ... import _torch
+from ...graph.nodes import outputs, value_of
+from ...graph.segments import steps_of
+from ...graph.storage import tensors_in
+from ...graph.views import is_forbidden
+from ...pipeline import TracedContext, TracedPass
+from .choice import Choice
+
+
+class CutIntoSegments(TracedPass):
+    """Cut the graph at its repeated blocks, so that backward hands gradients over block by block.
+
+    1. A block is a stretch of calls that repeats with equal constants and shapes. It is cut where
+       the fewest bytes cross, at a module's edge if there is a choice.
+    2. Equal segments are traced, planned and compiled once.
+    3. Where nothing repeats, it cuts if that takes a fifth off the peak of a step that accumulates.
+    4. Small blocks share a segment. A small graph, or one without gradients, stays whole.
+
+    It makes no cut that a write, a returned view, a tensor subclass or a setting other than
+    autocast and the grad mode would cross, nor one that makes backward save much more. It declines
+    under CUDA graphs and DDP's own cuts, and for sizes that depend on data.
+
+    It runs after every other pass on Dynamo's graph, wherever it stands in the list.
+    """
+
+    def applies(self, graph_module: GraphModule, context: TracedContext) -> bool:
+        if context.compiler is None or graph_module is not context.root:
+            return False
+        results = tensors_in(outputs(graph_module.graph))
+        return any(t.requires_grad for t in results) and bool(steps_of(graph_module.graph))
+
+    def run(self, graph_module: GraphModule, context: TracedContext) -> bool:
+        cuts = Choice(graph_module, self.remark).cuts
+        steps = steps_of(graph_module.graph)
+        if cuts and (reason := _why_whole(graph_module, context)):
+            self.remark(steps[cuts[0]], f"the graph stays whole: {reason}", applied=False)
+            return False
+        for cut in cuts:
+            self.remark(steps[cut], "a segment starts here, and hands its gradients over by itself")
+        context.cuts = cuts
+        return False
+
+
+def _why_whole(graph_module: GraphModule, context: TracedContext) -> str | None:
+    graph = graph_module.graph
+    inputs = [value_of(node) for node in graph.find_nodes(op="placeholder")]
+    if context.settings.get("triton.cudagraphs", _torch.inductor_config.triton.cudagraphs):
+        return "a CUDA graph is recorded for one set of weights"
+    if _torch.dynamo.is_ddp_bucket():
+        return "DDP has cut it at its buckets"
+    if not all(isinstance(value, torch.Tensor | torch.SymInt) for value in inputs):
+        return "an input is neither a tensor nor a size"
+    if graph_module.state_dict() or any(node.op == "call_module" for node in graph.nodes):
+        return "it holds modules or weights of its own"
+    if any(node.meta.get("unbacked_bindings") for node in graph.nodes):
+        return "a value in it depends on data"
+    if any(map(is_forbidden, graph.nodes)):
+        return "a view in it needs a copy, and a write must reach both"
+    return None

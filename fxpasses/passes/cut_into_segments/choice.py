@@ -1,0 +1,134 @@
+"""Choosing the cuts: at the repeats of a block, and then wherever the peak falls by one."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable
+
+from torch.fx import GraphModule
+
+from ...graph.likeness import call_key
+from ...graph.segments import steps_of
+from ...memory.device import constants_of
+from ...memory.handover import Handover
+from .crossings import Crossings
+from .repeats import Run, longest_run
+
+# Repeats are cut if that spares compiling this many steps, or hands over this share of the peak.
+FEWEST_REPEATED_STEPS = 64
+LEAST_SHARE_OF_REPEATS = 0.1
+# A segment's call costs as much as a few kernels, so it has this many steps, or large tensors.
+FEWEST_STEPS = 24
+# Unless gradients make the peak, a cut may add this share to what its block saves.
+MOST_ADDED_SHARE = 1 / 8
+# Where nothing repeats, each cut means one more compile.
+LEAST_GAIN = 0.2
+MOST_LONE_CUTS = 7
+
+
+class Choice:
+    """Steps go by their positions, and a cut by that of the step after it."""
+
+    def __init__(self, graph_module: GraphModule, remark: Callable[..., None]) -> None:
+        self._steps, self._remark = steps_of(graph_module.graph), remark
+        numbers: dict[object, int] = {}
+        keys = (call_key(node, graph_module) for node in self._steps)
+        self._calls = [numbers.setdefault(key, len(numbers)) for key in keys]
+        self._handover = Handover(self._steps)
+        self._peak = max(self._handover.live([]))
+        self._least_bytes = constants_of(graph_module.graph).smallest_segment_bytes
+        self._graph = graph_module.graph
+        self._repeats: set[int] = set()  # Where they start.
+        self.cuts: list[int] = []
+        self._cut_repeats(0, len(self._steps))
+        self._cut_for_peak()
+
+    @functools.cached_property
+    def _crossings(self) -> Crossings:
+        return Crossings(self._graph, self._steps)
+
+    def _cut_repeats(self, start: int, stop: int) -> None:
+        run = longest_run(self._calls, start, stop)
+        if run is None or not self._is_worth_cutting(run):
+            return
+        edges = self._edges(run)
+        cuts = [edge for edge in edges if start < edge < stop]
+        self._repeats.update(edges[:-1])
+        self.cuts = sorted([*self.cuts, *cuts])
+        outside = [(start, run.start), (run.stop, stop)]
+        for piece in itertools.pairwise([start, *cuts, stop]) if cuts else outside:
+            self._cut_repeats(*piece)
+
+    def _is_worth_cutting(self, run: Run) -> bool:
+        gradients = self._handover.gradient_bytes(run.stop - run.repeated, run.stop)
+        is_large = gradients >= max(self._least_bytes, LEAST_SHARE_OF_REPEATS * self._peak)
+        return is_large or run.repeated >= FEWEST_REPEATED_STEPS
+
+    def _edges(self, run: Run) -> list[int]:
+        """Where the run's segments start, and where the last ends. Empty if it stays whole."""
+        crossings, held, end = self._crossings, self._handover.held, len(self._steps)
+        block = run.stop - run.period, run.stop
+        saved = held[block[1]] - held[block[0]]
+        touched = saved + self._handover.gradient_bytes(*block)
+        together = min(-(-FEWEST_STEPS // run.period), -(-self._least_bytes // max(1, touched)))
+        stride = together * run.period
+
+        def rank(first: int) -> tuple[object, ...]:
+            edges, inner = range(first, run.stop + 1, stride), first + run.period
+            forbidden = sum(crossings.obstacles[edge] is not None for edge in edges)
+            shared = self._shared_modules(inner)
+            return forbidden, crossings.added[inner], crossings.bytes[inner], -len(edges), shared
+
+        first = min(range(run.start, run.start + run.period), key=rank)
+        edges = list(range(first, run.stop + 1, stride))
+        is_lean = crossings.added[first + run.period] <= MOST_ADDED_SHARE * together * saved
+        if not (is_lean or self._handover.gradient_bytes(0, end) >= held[end]):
+            reason = (
+                "backward could not rebuild a block's result across a cut, so more would be saved"
+            )
+            self._remark(self._steps[first + run.period - 1], reason, applied=False)
+            return []
+        obstacles = dict.fromkeys(filter(None, (crossings.obstacles[edge] for edge in edges)))
+        for obstacle in obstacles:
+            self._remark(obstacle.node, f"no cut between blocks: {obstacle.reason}", applied=False)
+        return [edge for edge in edges if crossings.obstacles[edge] is None and len(edges) > 1]
+
+    def _shared_modules(self, cut: int) -> int:
+        """How many modules' calls a cut would fall inside."""
+        before, after = (
+            n.meta.get("nn_module_stack") or {} for n in self._steps[cut - 1 : cut + 1]
+        )
+        return len(before.keys() & after.keys())
+
+    def _cut_for_peak(self) -> None:
+        """Halve the segment that holds the peak. Several cuts may be needed before any pays."""
+        live = self._handover.live(self.cuts)
+        trial, added, best = self.cuts, 0, max(live)
+        if best - self._handover.held[-1] < max(self._least_bytes, LEAST_GAIN * best):
+            return
+        for _ in range(MOST_LONE_CUTS):
+            cut = self._halving(trial, live.index(max(live)))
+            if cut is None:
+                return
+            trial, added = sorted([*trial, cut]), added + self._crossings.added[cut]
+            live = self._handover.live(trial)
+            if best - (max(live) + added) >= max(self._least_bytes, LEAST_GAIN * best):
+                self.cuts, best = trial, max(live) + added
+
+    def _halving(self, cuts: list[int], inside: int) -> int | None:
+        crossings, edges = self._crossings, [0, *cuts, len(self._steps)]
+        index = bisect.bisect_right(edges, inside)
+        start, stop = edges[index - 1 : index + 1]
+        if start in self._repeats:  # It would be compiled apart from its equals.
+            return None
+        uses = sorted({first for first, _, _ in self._handover.weights if start <= first < stop})
+        gaps = (range(before + 1, after + 1) for before, after in itertools.pairwise(uses))
+        allowed = ([cut for cut in gap if crossings.obstacles[cut] is None] for gap in gaps)
+
+        def price(cut: int) -> int:
+            return crossings.bytes[cut] + crossings.added[cut]
+
+        def peak(cut: int) -> int:
+            return max(self._handover.live(sorted([*cuts, cut]))[start:stop]) + price(cut)
+
+        return min((min(gap, key=price) for gap in allowed if gap), key=peak, default=None)

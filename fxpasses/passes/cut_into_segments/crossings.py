@@ -1,0 +1,148 @@
+"""What crosses each place in Dynamo's graph, and what forbids a cut there."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from ... import _torch
+from ...graph.effects import effects_of
+from ...graph.modes import changes_modes
+from ...graph.nodes import data_users, outputs, tensor_of, value_of
+from ...graph.segments import is_float_input, is_size
+from ...graph.storage import storages_of, tensors_in
+from ...memory.handover import bytes_of, is_saved_anyway
+
+
+class Obstacle(NamedTuple):
+    """No cut may fall between these two steps."""
+
+    first: int
+    last: int
+    node: Node
+    reason: str
+
+
+class Crossings:
+    """Each list has an entry for the place before each step, and one for the end."""
+
+    def __init__(self, graph: Graph, steps: Sequence[Node]) -> None:
+        self._graph, self._steps = graph, steps
+        self._position = {node: i for i, node in enumerate(steps)}
+        self._last_use = {
+            node: max(uses)
+            for node in steps
+            if (uses := [self._position[user] for user in node.users if user in self._position])
+        }
+        self.bytes = self._totals(bytes_of)
+        # What a cut adds to the bytes that are saved for backward.
+        self.added = self._totals(
+            lambda node: bytes_of(node) if _has_gradient(node) and not is_saved_anyway(node) else 0
+        )
+        self.obstacles: list[Obstacle | None] = [None] * (len(steps) + 1)
+        for found in (*self._of_values(), *self._of_memory(), *self._of_settings()):
+            self.obstacles[found.first + 1 : found.last + 1] = [found] * (found.last - found.first)
+
+    def _totals(self, size_of: Callable[[Node], int]) -> list[int]:
+        changes = [0] * (len(self._steps) + 1)
+        for node, last in self._last_use.items():
+            size = size_of(node)
+            changes[self._position[node] + 1] += size
+            changes[last + 1] -= size
+        return list(itertools.accumulate(changes))
+
+    def _of_values(self) -> Iterator[Obstacle]:
+        inputs = self._graph.find_nodes(op="placeholder")
+        symbols = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
+        differentiated = self._differentiated()
+        for node, last in self._last_use.items():
+            value, reason = value_of(node), None
+            if changes_modes(node) or is_float_input(node):
+                continue
+            if is_size(node):
+                sizes = value if isinstance(value, tuple | list) else [value]
+            elif _is_plain(value):
+                sizes = value.shape
+            else:
+                sizes, reason = (), f"a {type(value).__name__} would cross it"
+            if not all(_torch.sizes.can_compute(size, symbols) for size in sizes):
+                reason = "a size that the inputs do not tell would cross it"
+            elif _has_gradient(node) and node not in differentiated:
+                reason = "a value that no gradient reaches would cross it, and get one of zeros"
+            if reason:
+                yield Obstacle(self._position[node], last, node, reason)
+
+    def _differentiated(self) -> set[Node]:
+        found = {self._graph.output_node()}
+        for node in reversed(self._steps):
+            is_used = not found.isdisjoint(data_users(node))
+            # After a write, later steps may go on reading the tensor that was written to.
+            if (is_used and _has_gradient(node)) or any(
+                map(_has_gradient, effects_of(node).written)
+            ):
+                found.add(node)
+        return found
+
+    def _of_memory(self) -> Iterator[Obstacle]:
+        members: dict[Any, list[Node]] = defaultdict(list)
+        for node in self._graph.nodes:
+            for storage in storages_of([node]):
+                members[storage].append(node)
+        writers: dict[Any, list[Node]] = defaultdict(list)
+        for node in self._steps:
+            for storage in storages_of(effects_of(node).written):
+                # A call that is not known may write, but most do not. The examples have counted.
+                versions = map(_torch.tensors.version_of, tensors_in(members[storage]))
+                if any(versions) or not tensors_in([node]):
+                    writers[storage].append(node)
+        returned = {node for node in outputs(self._graph) if isinstance(node, Node)}
+        for storage, nodes in members.items():
+            touching = {n for node in nodes for n in (node, *node.users) if n in self._position}
+            places = sorted(map(self._position.__getitem__, touching))
+            leaving = [node for node in nodes if node in returned and node in self._position]
+            if leaving:
+                reason = "a view that is returned would be cut off from its base"
+                yield Obstacle(places[0], self._position[leaving[-1]], leaving[-1], reason)
+            if writers[storage] and not self._only_counts(nodes, touching, writers[storage]):
+                writer = writers[storage][-1]
+                is_callers = nodes[0].op == "placeholder"
+                last = places[-1] if is_callers else self._position[writer]
+                yield Obstacle(
+                    places[0], last, writer, "a tensor that is written to would cross it"
+                )
+
+    def _only_counts(self, nodes: list[Node], touching: set[Node], writers: list[Node]) -> bool:
+        """Whether this is a buffer that nothing reads, so that no segment can have saved it."""
+        is_buffer = nodes[0].op == "placeholder" and not any(map(_has_gradient, nodes))
+        return is_buffer and touching == set(writers)
+
+    def _of_settings(self) -> Iterator[Obstacle]:
+        """A context that a module's `forward` enters is left by the time it returns."""
+        by_call: dict[Any, list[Node]] = defaultdict(list)
+        for node in self._steps:
+            if _may_change_settings(node):
+                by_call[tuple(node.meta.get("nn_module_stack") or ())].append(node)
+        for first, *others in by_call.values():
+            last = self._position[others[-1]] if others else len(self._steps)
+            reason = "a setting that the graph changes would have to last across it"
+            yield Obstacle(self._position[first], last, first, reason)
+
+
+def _may_change_settings(node: Node) -> bool:
+    if changes_modes(node) or _torch.dynamo.is_bookkeeping(node):
+        return False
+    is_symbolic = isinstance(value_of(node), torch.SymFloat | torch.SymBool) or is_size(node)
+    return not (is_symbolic or tensors_in([node, *node.all_input_nodes]))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is not _torch.FakeTensor or tensor_of(value) is None:
+        return False
+    return not (value.is_conj() or value.is_neg() or value.is_inference())
+
+
+def _has_gradient(node: Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in([node]))
