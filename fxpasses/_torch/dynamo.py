@@ -61,6 +61,12 @@ def ends_in_graph_break(graph_module: torch.fx.GraphModule) -> bool:
     return bool(getattr(getattr(graph_module, "compile_subgraph_reason", None), "graph_break", 0))
 
 
+def graph_break_stack(graph_module: torch.fx.GraphModule) -> list[Any]:
+    """The user's frames at the break that ends the graph, if one does."""
+    reason: Any = getattr(graph_module, "compile_subgraph_reason", None)
+    return list(reason.user_stack) if ends_in_graph_break(graph_module) else []
+
+
 def is_ddp_bucket() -> bool:
     context = load("TracingContext").try_get()
     return context is not None and context.fakify_first_call

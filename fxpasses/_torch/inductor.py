@@ -1,7 +1,7 @@
 """What Inductor is told about a graph, and a stand-in for its code generator."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,37 @@ def revise_output_strides(graph_module: GraphModule, index: int, value: torch.Te
     noted = graph_module.graph.output_node().meta.get("original_output_strides")
     if noted is not None:
         noted[index] = value.stride()
+
+
+def compile_writing(
+    function: Callable[..., object], args: Sequence[torch.Tensor], varying: Sequence[Sequence[bool]]
+) -> Callable[..., object]:
+    """Code for a function of matrices that only writes to them, as its last steps.
+
+    Where `varying` says so, a size may change from call to call together with the first matrix's.
+    """
+    mode = load("FakeTensorMode")(shape_env=load("ShapeEnv")(duck_shape=False))
+    lengths = mode.from_tensor(torch.empty(args[0].shape, device="meta"), static_shapes=False).shape
+    # As inputs of their own, the lengths are checked against what cached code has assumed.
+    inputs = list(lengths)
+    with mode:
+        for tensor, flags in zip(args, varying, strict=True):
+            shape = [lengths[dim] if flags[dim] else n for dim, n in enumerate(tensor.shape)]
+            like = {"dtype": tensor.dtype, "device": tensor.device}
+            inputs.append(torch.empty_strided(shape, tensor.stride(), **like))
+    with (
+        load("compile_lock"),
+        load("tracing_in")(load("TracingContext")(mode)),
+        load("inductor_globals").set_fake_mode(mode),
+    ):
+        rules = load("inductor_decompositions")()
+        trace = load("make_fx")(lambda given: function(*given[2:]), rules, tracing_mode="symbolic")
+        graph_module = trace(inputs)
+        graph_module.graph.set_codegen(torch.fx.graph.CodeGen())
+        graph_module.recompile()
+        options = {"is_inference": True, "cudagraphs": load("BoxedBool")(False)}
+        compiled = load("compile_fx_inner")(graph_module, inputs, **options)
+    return lambda *tensors: compiled([*tensors[0].shape, *tensors])
 
 
 def as_output_code(graph_module: GraphModule) -> Any:

@@ -11,9 +11,11 @@ from .. import _torch
 from ..graph.meta import KEEP_STRIDES, NO_REUSE
 from ..graph.nodes import outputs, tensor_of
 from ..graph.segments import Boundary, split
+from ..graph.source import running_at
 from ..graph.views import is_forbidden
 from ..passes import with_required_passes
 from ..pipeline import Compiler, Observer, Pipeline, TracedContext
+from ..runtime.chunks import in_chunks
 from .garbage_collection import collecting_rarely
 from .options import own_partitioner
 from .segments import Compiled, compile_chain
@@ -34,16 +36,15 @@ class Compilation:
         self, graph_module: GraphModule, observer: Observer | None = None
     ) -> Callable[..., Any]:
         """What is to run in place of Dynamo's graph, which this changes."""
-        observer, traced = (
-            observer or Observer(),
-            TracedContext(self.compiler, settings=self.settings),
-        )
+        observer = observer or Observer()
+        traced = TracedContext(self.compiler, settings=self.settings)
+        in_chunks()  # Code from Inductor's cache may call it, and then no joint pass has run.
         graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
         compiled: Callable[..., Any]
         if traced.cuts:
             compiled = self._compile_segments(graph_module, traced, observer)
         else:
-            compiled = self._compile(graph_module, self._stages(graph_module, traced, observer))
+            compiled = self._compile(graph_module, self._stages(graph_module, observer))
         for wrap in reversed(traced.wrappers):
             compiled = wrap(compiled)
         return compiled
@@ -58,13 +59,12 @@ class Compilation:
     def _parameters(self) -> list[int]:
         return [i for i, value in enumerate(self.inputs) if isinstance(value, torch.nn.Parameter)]
 
-    def _stages(
-        self, graph_module: GraphModule, traced: TracedContext, observer: Observer
-    ) -> Stages:
+    def _stages(self, graph_module: GraphModule, observer: Observer) -> Stages:
         return Stages(
             *(self.pipeline, self.compiler, observer, own_partitioner(self.settings)),
             parameters=self._parameters(),
-            traced=traced,
+            generates_code=self.generates_code,
+            graph_break=running_at(_torch.dynamo.graph_break_stack(graph_module)),
             promised_outputs=[tensor_of(node) for node in outputs(graph_module.graph)],
             boundary=self.boundary,
         )
@@ -75,9 +75,7 @@ class Compilation:
         def compile_segment(
             part: GraphModule, inputs: Sequence[Any], boundary: Boundary, watcher: Observer
         ) -> Compiled:
-            return replace(self, inputs=inputs, boundary=boundary)._counting_seeds(
-                part, traced, watcher
-            )
+            return replace(self, inputs=inputs, boundary=boundary)._counting_seeds(part, watcher)
 
         draws_eagerly = self.settings.get("fallback_random", _torch.inductor_config.fallback_random)
         shares_seeds = self.compiler == "inductor" and not draws_eagerly
@@ -86,21 +84,17 @@ class Compilation:
             whole, self.inputs, segments, compile_segment, observer, shares_seeds=shares_seeds
         )
 
-    def _counting_seeds(
-        self, part: GraphModule, traced: TracedContext, observer: Observer
-    ) -> Compiled:
-        key, stages = self.cache_key(), self._stages(part, traced, observer)
+    def _counting_seeds(self, part: GraphModule, observer: Observer) -> Compiled:
+        key, stages = self.cache_key(), self._stages(part, observer)
         if key is None or self.boundary.seeds is None:
             return Compiled(self._compile(part, stages), stages.seeds_read or 0)
-        stored, original = (
-            Sidecar(part, self.settings, key, "seeds"),
-            _torch.graphs.copy_graph_module(part),
-        )
+        stored = Sidecar(part, self.settings, key, "seeds")
+        original = _torch.graphs.copy_graph_module(part)
         compiled = self._compile(part, stages)
         count = stored.load(int) if stages.seeds_read is None else stages.seeds_read
         if count is None:
             dry_run = replace(self, generates_code=False)
-            count = dry_run._counting_seeds(original, traced, Observer()).seeds_read
+            count = dry_run._counting_seeds(original, Observer()).seeds_read
         stored.store(str(count))
         return Compiled(compiled, count)
 

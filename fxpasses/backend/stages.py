@@ -13,8 +13,7 @@ from ..graph.nodes import input_index
 from ..graph.segments import Boundary
 from ..memory.stock import Pair, Stock
 from ..passes import pipeline_of, with_required_passes
-from ..passes.keep_lower_peak.forms import as_written
-from ..pipeline import Compiler, JointContext, Observer, Pipeline, SplitContext, TracedContext
+from ..pipeline import Compiler, JointContext, Observer, Pipeline, SplitContext
 
 
 @dataclass
@@ -26,7 +25,8 @@ class Stages:
     observer: Observer = field(default_factory=Observer)
     partitioner: Callable[..., Pair] | None = None  # The user's own.
     parameters: Collection[int] = ()  # Which inputs of the traced graph are parameters.
-    traced: TracedContext = field(default_factory=TracedContext)  # What that stage has left.
+    generates_code: bool = False
+    graph_break: str | None = None
     promised_outputs: Sequence[torch.Tensor | None] = ()
     boundary: Boundary = field(default_factory=Boundary)
 
@@ -53,7 +53,7 @@ class Stages:
             has_own_partitioner=self.partitioner is not None,
         )
         min_cut = functools.partial(split, _torch.min_cut_partition)
-        context.stock = Stock(as_written(joint), num_outputs, min_cut)
+        context.stock = Stock(_torch.graphs.copy_graph_module(joint), num_outputs, min_cut)
         joint = self._joint(joint, context)
         forward, backward = split(self.partitioner or _torch.min_cut_partition, joint)
         halves = SplitContext(
@@ -78,7 +78,8 @@ class Stages:
         return JointContext(
             self.compiler,
             promised_outputs=self.promised_outputs,
-            offers=self.traced.offers,
+            generates_code=self.generates_code,
+            graph_break=self.graph_break,
             boundary=self.boundary,
             **facts,
         )

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from .. import _torch
 from .nodes import value_of
-from .strides import inverse_order
+from .strides import inverse_order, is_dense_in
 
 aten = torch.ops.aten
 
@@ -19,6 +19,10 @@ INHERITED_META = (
     *("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "torch_fn"),
     *("fwd_source_fn_stack", "from_node", "seq_nr", "custom"),
 )
+
+
+class UnknownLength(Exception):
+    """No node of the graph tells a symbolic length."""
 
 
 class Builder:
@@ -55,8 +59,28 @@ class Builder:
         ]
         return None if None in results else results
 
+    def lengths(self, lengths: Sequence[Any]) -> list[Any]:
+        """The same, and from lengths that depend on data too. It raises `UnknownLength`."""
+        found = self.from_inputs(lengths)
+        if found is None:
+            nodes = reversed(self.before.graph.nodes)
+            symbols = [node for node in nodes if isinstance(value_of(node), torch.SymInt)]
+            found = [_torch.sizes.symbolic_size(n, symbols, self.arithmetic) for n in lengths]
+        if None in found:
+            raise UnknownLength
+        return found
+
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        if value_of(node).dtype == dtype:
+            return node
         return self.call(torch.ops.prims.convert_element_type.default, node, dtype)
+
+    def contiguous(self, node: Node) -> Node:
+        value = value_of(node)
+        return node if is_dense_in(value, range(value.ndim)) else self.contiguous_copy(node)
+
+    def reshape(self, node: Node, lengths: Sequence[Any]) -> Node:
+        return self.call(aten.view.default, self.contiguous(node), list(lengths))
 
     def size(self, node: Node) -> list[Any]:
         return self._lengths(aten.sym_size.int, node, value_of(node).shape)

@@ -46,11 +46,8 @@ def graph_key(graph: Graph, owner: GraphModule) -> Hashable:
 def _shape_key(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.is_nested or tuple(map(_torch.sizes.expression, value.shape))
-    return (
-        _torch.sizes.expression(value)
-        if isinstance(value, int | torch.SymInt)
-        else str(type(value))
-    )
+    is_size = isinstance(value, int | torch.SymInt)
+    return _torch.sizes.expression(value) if is_size else type(value).__name__
 
 
 def _input_key(value: Any) -> Hashable:

@@ -3,7 +3,9 @@
 import inspect
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from traceback import FrameSummary
 from types import FrameType
 from typing import Any
 
@@ -53,6 +55,12 @@ def module_of(node: Node) -> str:
     path = re.sub(r"^(getattr\()*[LG]\['[^']*'\]", "", path)
     path = re.sub(r"\._modules|\._orig_mod|\.__closure__\[\d+\]\.cell_contents", "", path)
     return ".".join(re.findall(r"[^\s.,'\[\]()]+", path))
+
+
+def running_at(stack: Sequence[FrameSummary]) -> str | None:
+    """The user's innermost line in a stack."""
+    frames = [frame for frame in stack if _is_users(frame.filename)] or stack
+    return _format(frames[-1].filename, frames[-1].lineno) if frames else None
 
 
 def running_source(inside: str | None = None) -> str:

@@ -12,9 +12,10 @@ MIB = 2**20
 
 @dataclass
 class Constants:
-    # A block of logits takes about `chunk_bytes`, unless that would make more than `most_chunks`.
-    chunk_bytes: int
-    most_chunks: int
+    smallest_logits_bytes: int  # Up to this they stay whole.
+    # A chunk's length is a multiple of `chunk_alignment`. More rows than `most_rows` gain no time.
+    chunk_alignment: int
+    most_rows: int
     # Saving one byte is worth passing over this many in one operator. Without such a price, equal
     # savings would tie, and backward could rebuild a residual stream from its very start.
     bytes_rebuilt_per_byte_saved: int
@@ -43,8 +44,9 @@ class Constants:
 
 
 CPU = Constants(
-    chunk_bytes=8 * MIB,
-    most_chunks=32,
+    smallest_logits_bytes=8 * MIB,
+    chunk_alignment=16,
+    most_rows=384,
     bytes_rebuilt_per_byte_saved=256,
     most_attention_share=0.03,
     smallest_packed_bytes=4096,
@@ -60,6 +62,8 @@ CPU = Constants(
 )
 GPU = replace(
     CPU,
+    chunk_alignment=128,
+    most_rows=4096,
     smallest_segment_bytes=32 * MIB,
     packs_masks_as_drawn=False,
     most_inlined_operations=30,

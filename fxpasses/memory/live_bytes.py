@@ -7,9 +7,11 @@ It follows Inductor from the graphs alone: what is stored (`kernels`), which loo
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from ..graph import nodes
 from .allocation import run
+from .device import constants_of
 from .kernels import Buffer, Lowering
 from .operators import traits_of
 from .step import Step
@@ -50,8 +52,8 @@ def estimate(step: Step) -> Estimate:
     backward = Lowering(step.constants, received | copies, waits=step.waits)
     backward.lower(step.backward, step.gradients, step.relaid)
 
-    def buffers(lowering: Lowering, nodes: Collection[Node]) -> set[Buffer]:
-        return set(filter(None, map(lowering.stored, nodes)))
+    def buffers(lowering: Lowering, values: Collection[Node]) -> set[Buffer]:
+        return set(filter(None, map(lowering.stored, values)))
 
     outputs, gradients = buffers(forward, step.outputs), buffers(backward, step.gradients)
     for_backward = {*filter(None, saved.values()), *copies.values()}
@@ -68,6 +70,12 @@ def estimate(step: Step) -> Estimate:
     second.append(_total(kept | buffers(backward, step.lasting_gradients)))
     at_peak = at_peak if max(second) >= max(first) else []
     return Estimate(first, second, at_peak, step.held_again * first[-1])
+
+
+def peak_of_inference(graph: Graph) -> int:
+    results = [node for node in nodes.outputs(graph) if isinstance(node, Node)]
+    step = Step(constants_of(graph), list(graph.nodes), results, {}, (), (), (), (), {})
+    return estimate(step).peak
 
 
 def _buffer(node: Node) -> Buffer:

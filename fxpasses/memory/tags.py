@@ -33,8 +33,12 @@ def tag_for_partitioner(plan: Plan) -> None:
     for node, first in plan.waits.items():
         _make_wait(node, first)
     if plan.witness is not None:
-        last_input = plan.joint.graph.find_nodes(op="placeholder")[-1]
-        _require(plan.witness, "must_be_in_backward", after=last_input)
+        keep_witness(plan.witness)
+
+
+def keep_witness(node: Node) -> None:
+    """Have an input saved though backward does not read it."""
+    _require(node, "must_be_in_backward", after=node.graph.find_nodes(op="placeholder")[-1])
 
 
 def rebuild(node: Node) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from ..pipeline import Pass, PassLike, Pipeline
 from .chunk_cross_entropy import ChunkCrossEntropy
+from .chunk_cross_entropy.returned import DetachReturnedLogits
 from .contiguous_before_view import ContiguousBeforeView
 from .cut_into_segments import CutIntoSegments
 from .defer_copied_views import DeferCopiedViews
 from .free_buffers_early import FreeBuffersEarly
 from .gather_max_pool_gradients import GatherMaxPoolGradients
-from .keep_lower_peak import KeepLowerPeak
 from .make_indices_contiguous import MakeIndicesContiguous
 from .pack_saved_tensors import PackSavedTensors
 from .prune_saved_inputs import PruneSavedInputs
@@ -50,7 +50,9 @@ def with_required_passes(pipeline: Pipeline) -> Pipeline:
     """With those that a compiled graph needs to be right, whichever others were chosen."""
     # Cuts are positions in the graph, so no pass may change it after they are chosen.
     chosen = sorted(pipeline.passes, key=lambda item: isinstance(item, CutIntoSegments))
-    first = DeferCopiedViews(), KeepLowerPeak(), ShareSeeds()
+    first: list[Pass] = [DeferCopiedViews(), ShareSeeds()]
+    if any(isinstance(item, ChunkCrossEntropy) for item in chosen):
+        first.append(DetachReturnedLogits())
     return pipeline.with_passes(
         [*first, *chosen, RunLinkedInputsEagerly(), MakeIndicesContiguous()]
     )

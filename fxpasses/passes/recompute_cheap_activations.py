@@ -89,7 +89,7 @@ def _why_saved(node: Node, joint: Joint, is_cheapest: bool) -> str:
     if maker in joint.cheap or maker not in joint.forward:
         return "cheaper to save than to rebuild"
     if getattr(maker.target, "namespace", None) == "fxpasses":
-        return "a gradient that forward computed, to save the logits"
+        return "made a chunk at a time, and saved in place of the logits"
     return f"made by {operation_name(maker)}, which is not repeated"
 
 

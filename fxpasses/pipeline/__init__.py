@@ -1,7 +1,7 @@
 """What a pass is and may know, and the running of a list of them."""
 
 from .base import JointPass, Pass, SplitPass, TracedPass
-from .context import STAGES, Compiler, Context, JointContext, Offer, SplitContext, TracedContext
+from .context import STAGES, Compiler, Context, JointContext, SplitContext, TracedContext
 from .observer import Observer
 from .remark import Remark
 from .runner import PassLike, Pipeline, name_of
@@ -13,7 +13,6 @@ __all__ = [
     "JointContext",
     "JointPass",
     "Observer",
-    "Offer",
     "Pass",
     "PassLike",
     "Pipeline",

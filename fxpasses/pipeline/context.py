@@ -21,14 +21,6 @@ Stage = Literal["traced", "joint", "split"]
 Compiler = Literal["eager", "inductor", "unknown"]
 
 
-@dataclass(frozen=True)
-class Offer:
-    """A second form of part of Dynamo's graph. The joint stage keeps the one that peaks lower."""
-
-    if_taken: Remark
-    left_out: str  # What this form does without, as in "the logits".
-
-
 @dataclass
 class Context:
     stage: ClassVar[Stage]
@@ -47,7 +39,7 @@ class TracedContext(Context):
     cuts: Sequence[int] = ()  # The steps, by position, that are to start a segment.
     # What the passes want done to the graph's compiled form, outermost first.
     wrappers: list[Callable[..., Any]] = field(default_factory=list)
-    offers: list[Offer] = field(default_factory=list)
+    changed_gradients: bool = False  # Whether the joint graph will no longer be stock's.
 
 
 @dataclass
@@ -58,7 +50,8 @@ class JointContext(Context):
     weight_indices: Collection[int] = ()  # The inputs that outlive the step.
     parameter_indices: Collection[int] = ()  # Those among them that are no buffers.
     promised_outputs: Sequence[torch.Tensor | None] = ()  # Dynamo's example for each output.
-    offers: Sequence[Offer] = ()
+    generates_code: bool = False
+    graph_break: str | None = None  # The line of the one that ends the graph.
     stock: Stock | None = None  # Given whenever the graph is about to be partitioned.
     has_own_partitioner: bool = False
     boundary: Boundary = field(default_factory=Boundary)

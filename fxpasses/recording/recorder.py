@@ -13,9 +13,9 @@ from ..graph.halves import gradient_nodes, saved_by_forward
 from ..graph.nodes import outputs, tensor_of
 from ..graph.segments import Segment
 from ..graph.storage import view_root
-from ..passes.keep_lower_peak import KeepLowerPeak
+from ..passes.chunk_cross_entropy import ChunkCrossEntropy
 from ..passes.recompute_cheap_activations import REBUILT
-from ..pipeline import Context, JointContext, name_of
+from ..pipeline import Context, JointContext, TracedContext, name_of
 from ..pipeline.base import is_builtin
 from ..report import GraphReport, SavedTensor
 from ..report.data import KEPT
@@ -35,13 +35,14 @@ class Recorder(PassLog):
         super().__init__(GraphReport(""))
         self.place, self.is_for_inductor = place, is_for_inductor
         self.saw_joint_stage = False
-        # After a user's pass on Dynamo's graph, stock's figures take a trace of their own.
+        # After some passes on Dynamo's graph, stock's figures take a trace of their own.
         self.lost_stocks_graph = False
         self.stock = self.ours = Usage()
         self.saved_outputs: list[int | None] = []  # Among Dynamo's outputs.
         self._traced_passes: list[str] = []  # Those that changed Dynamo's graph.
         self._joint: dict[str, Identity] = {}
         self._fates: dict[Identity, str] = {}
+        self._chunked: dict[Identity, str] = {}
         # By a segment's id: the one that was compiled for it, and who watched that.
         self._parts: dict[int, tuple[Segment, Recorder]] = {}
 
@@ -53,12 +54,13 @@ class Recorder(PassLog):
 
     def pass_ran(self, item: object, modified: bool, context: Context) -> None:
         super().pass_ran(item, modified, context)
-        if modified and context.stage == "traced":
+        if modified and isinstance(context, TracedContext):
             self._traced_passes.append(name_of(item))
-            self.lost_stocks_graph |= not is_builtin(item)
-        elif isinstance(item, KeepLowerPeak) and modified and context.root is not None:
+            self.lost_stocks_graph |= context.changed_gradients or not is_builtin(item)
+        elif isinstance(item, ChunkCrossEntropy) and modified and context.root is not None:
             names = {node.name for node in context.root.graph.nodes}
-            self._joint = {name: known for name, known in self._joint.items() if name in names}
+            gone = [self._joint.pop(name) for name in self._joint.keys() - names]
+            self._chunked = dict.fromkeys(gone, f"never made, after {name_of(item)}")
 
     def was_split(self, forward: GraphModule, backward: GraphModule, context: JointContext) -> None:
         assert context.stock is not None
@@ -76,9 +78,8 @@ class Recorder(PassLog):
         ]
         gradients = gradient_nodes(backward.graph)
         repeated = (n for n in backward.graph.nodes if n.op != "placeholder" and n not in gradients)
-        self._fates = dict.fromkeys(
-            self._joint.values(), "backward reads something smaller, or nothing"
-        )
+        smaller = "backward reads something smaller, or nothing"
+        self._fates = dict.fromkeys(self._joint.values(), smaller) | self._chunked
         self._fates |= {
             self._joint[node.name]: REBUILT for node in repeated if node.name in self._joint
         }

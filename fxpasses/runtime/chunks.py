@@ -1,140 +1,139 @@
-"""Two ways to walk over a head's logits without holding them all.
+"""The operator that runs matmuls with a wide result, and what reads them, a chunk at a time."""
 
-Both return each row's log-probability of its target, and the wanted gradients of
-`-(factors * log_probabilities).sum()`. They compute in the dtype of `factors`.
-"""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..memory.device import Constants, constants_for
+from .. import _torch
+from ..graph.nodes import example_sizes
+from ..memory.chunking import Extent, aligned, chunk_length, sum_dtype
+from ..memory.device import constants_for
+from ..memory.operators import SCRATCH
+from .chunk_body import Program, Tail, compiled_body, uncompiled_body
+
+ALL = slice(None)
+# A CPU widens the factors of a half-precision product to add it up in float32, in this many parts.
+WIDENED_PARTS = 8
 
 
-class Sizes(NamedTuple):
-    rows: int
-    width: int
-    classes: int
+def _in_chunks(
+    lefts: Sequence[Tensor],
+    rights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    inputs: Sequence[Tensor],
+    factors: Sequence[Tensor],
+    program: str,
+) -> list[Tensor]:
+    """Each head is `left @ right + bias`. The body's first results are returned, and its others
+    are multiplied by the tails' factors. An input whose size is 1 is broadcast.
+    """
+    loop = Program.parse(program)
+    rows, length = len(lefts[0]), _chunk_length(loop, lefts, rights)
+    widths = [right.size(1) for right in rights]
+    results = [lefts[0].new_empty((rows, n.width(widths)), dtype=n.dtype) for n in loop.results]
+    pairs = list(zip(loop.tails, factors, strict=True))
+    totals = [_total(loop, tail, factor, rows, widths) for tail, factor in pairs]
+    buffers = []
+    for kind in loop.buffers:
+        height, width = (rows, length) if loop.by_classes else (length, kind.width(widths))
+        buffers.append(lefts[0].new_empty((height, aligned(width)), dtype=kind.dtype)[:, :width])
+    body = (compiled_body if loop.is_compiled else uncompiled_body)(loop)
+    end = widths[0] if loop.by_classes else rows
+    for start in range(0, end, length):
+        part, used = slice(start, min(start + length, end)), slice(min(length, end - start))
+        some_rows, some_classes = (ALL, part) if loop.by_classes else (part, ALL)
+        blocks = [buffer[:, used] if loop.by_classes else buffer[used] for buffer in buffers]
+        for left, right, bias, block in zip(lefts, rights, biases, blocks, strict=False):
+            if bias is None:
+                torch.mm(left[some_rows], right[:, some_classes], out=block)
+            else:
+                torch.addmm(bias[some_classes], left[some_rows], right[:, some_classes], out=block)
+        body(*blocks, *(_chunk(each, some_rows, some_classes) for each in (*inputs, *results)))
+        for (tail, factor), total in zip(pairs, totals, strict=True):
+            block = blocks[tail.buffer].t() if tail.sums_rows else blocks[tail.buffer]
+            total = total.t() if tail.is_transposed else total
+            if loop.adds_up(tail):
+                _add_product(total, block, factor[part], is_first=not start)
+            else:
+                torch.mm(block, factor, out=total[part])
+    return [*results, *(total if end else total.zero_() for total in totals)]
 
 
-class Problem(NamedTuple):
-    hidden: Tensor  # [rows, width]
-    weight: Tensor  # [classes, width]
-    bias: Tensor | None
-    logits: Tensor | None  # [rows, classes], if they exist anyway
-    target: Tensor  # [rows, 1]
-    factors: Tensor  # [rows, 1]
-    dropped: Tensor | None  # [rows, 1]
-
-    @property
-    def sizes(self) -> Sizes:
-        return Sizes(len(self.hidden), self.hidden.size(1), len(self.weight))
-
-    def scores(self, rows: slice, classes: slice, buffer: Tensor) -> Tensor:
-        """A block of the logits. It is `buffer` unless it had to be widened."""
-        if self.logits is not None:
-            buffer.copy_(self.logits[rows, classes])
-        elif self.bias is None:
-            torch.mm(self.hidden[rows], self.weight[classes].t(), out=buffer)
-        else:
-            torch.addmm(self.bias[classes], self.hidden[rows], self.weight[classes].t(), out=buffer)
-        return buffer.to(self.factors.dtype)
+def _chunk(tensor: Tensor, rows: slice, classes: slice) -> Tensor:
+    if not tensor.ndim:
+        return tensor
+    return tensor[ALL if tensor.size(0) == 1 else rows, ALL if tensor.size(1) == 1 else classes]
 
 
-def by_classes(problem: Problem, wants_hidden: bool) -> tuple[Tensor, Tensor | None]:
-    """A running softmax over blocks of classes, which reads the weight only once."""
-    hidden, weight, _, _, target, factors, dropped = problem
-    own_rows = weight.index_select(0, target.flatten())  # This also checks the targets' range.
-    maximum = torch.full_like(factors, torch.finfo(factors.dtype).min)
-    total, picked = torch.zeros_like(factors), torch.zeros_like(factors)
-    others = torch.zeros_like(hidden, dtype=factors.dtype) if wants_hidden else None
-    parts = _class_parts(problem.sizes, factors.element_size(), constants_for(hidden.device))
-    memory = hidden.new_empty(len(hidden) * parts[0].stop)
-    for part in parts:
-        length = part.stop - part.start
-        buffer = memory[: len(hidden) * length].view(-1, length)
-        scores = problem.scores(slice(None), part, buffer)
-        column = (target - part.start).clamp(0, length - 1)
-        is_here = column == target - part.start
-        picked = torch.where(is_here, scores.gather(1, column), picked)
-        previous, maximum = maximum, torch.maximum(maximum, scores.amax(1, keepdim=True))
-        shrink = (previous - maximum).exp()
-        total = total * shrink + scores.sub_(maximum).exp_().sum(1, keepdim=True)
-        if others is not None:
-            # The target's term, p - 1, would cancel in low precision, so it is added at the end.
-            scores.scatter_(1, column, scores.gather(1, column).masked_fill_(is_here, 0))
-            _accumulate(others.mul_(shrink), buffer.copy_(scores), weight[part])
-    picked = picked - maximum - total.log()
-    if others is None:
-        return picked, None
-    others.div_(total).addcmul_(picked.expm1(), own_rows).mul_(factors)
-    return picked, others if dropped is None else others.masked_fill_(dropped, 0)
+def _total(loop: Program, tail: Tail, factor: Tensor, rows: Any, widths: Sequence[Any]) -> Tensor:
+    shape = loop.buffers[tail.buffer].width(widths) if tail.sums_rows else rows, factor.size(1)
+    dtype = sum_dtype(factor.dtype) if loop.adds_up(tail) else factor.dtype
+    return factor.new_empty(shape[::-1] if tail.is_transposed else shape, dtype=dtype)
 
 
-def by_rows(problem: Problem, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
-    """Blocks of whole rows, since the weight's gradient needs finished probabilities."""
-    hidden, weight, _, _, target, factors, dropped = problem
-    picked = torch.empty_like(factors)
-    d_hidden = hidden.new_empty(hidden.shape if wanted[0] else 0)
-    d_weight = factors.new_zeros(weight.shape if wanted[1] else 0)
-    d_bias = factors.new_zeros(len(weight) if wanted[2] else 0)
-    parts = _row_parts(problem.sizes, constants_for(hidden.device))
-    memory = hidden.new_empty((parts[0].stop, len(weight)))
-    for part in parts:
-        buffer = memory[: part.stop - part.start]
-        scores = problem.scores(part, slice(None), buffer)
-        torch.log_softmax(scores, 1, out=scores)
-        torch.gather(scores, 1, target[part], out=picked[part])
-        scores.exp_().mul_(factors[part]).scatter_add_(1, target[part], -factors[part])
-        if dropped is not None:
-            scores.masked_fill_(dropped[part], 0)
-        gradient = buffer.copy_(scores)
-        if wanted[0]:
-            torch.mm(gradient, weight, out=d_hidden[part])
-        if wanted[1]:
-            _accumulate(d_weight, gradient.t(), hidden[part])
-        if wanted[2]:
-            d_bias += scores.sum(0)
-    return picked, d_hidden, d_weight, d_bias
-
-
-def scratch_bytes(
-    sizes: Sizes, itemsizes: tuple[int, int], wanted: Sequence[bool], device: torch.device
-) -> int:
-    """What a walk takes beyond its results. `itemsizes` are the operands' and the sums'."""
-    (rows, width, classes), (narrow, exact), constants = sizes, itemsizes, constants_for(device)
-    widened = exact if exact != narrow else 0
-    if not (wanted[1] or wanted[2]):
-        block = rows * _class_parts(sizes, exact, constants)[0].stop
-        return block * (narrow + 2 * widened) + rows * width * (narrow + widened * wanted[0])
-    block = _row_parts(sizes, constants)[0].stop * classes
-    total = classes * width * wanted[1]
-    # A block is widened while the last one still is. The sum is narrowed when all are done.
-    return total * widened + max(0, block * (narrow + 2 * widened) - total * bool(widened) * narrow)
-
-
-def _class_parts(sizes: Sizes, itemsize: int, constants: Constants) -> list[slice]:
-    return _parts(sizes.classes, constants.chunk_bytes // max(1, sizes.rows * itemsize), constants)
-
-
-def _row_parts(sizes: Sizes, constants: Constants) -> list[slice]:
-    # Each block passes over the weight and its gradient, so it should not be much smaller.
-    return _parts(sizes.rows, min(2 * sizes.width // 3, sizes.rows // 2), constants)
-
-
-def _parts(length: int, longest: int, constants: Constants) -> list[slice]:
-    """Slices of nearly equal length."""
-    count = min(-(-length // max(1, longest)), constants.most_chunks)
-    step = -(-length // max(1, count))
-    return [slice(i, min(i + step, length)) for i in range(0, length, step or 1)] or [slice(0, 0)]
-
-
-def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
+    beta = 0 if is_first else 1
     if total.dtype == left.dtype:
-        total.addmm_(left, right)
-        return
-    constants = constants_for(total.device)
-    for part in _parts(len(total), constants.chunk_bytes // max(1, total[:1].nbytes), constants):
-        total[part] += left[part] @ right
+        total.addmm_(left, right, beta=beta)
+    elif total.is_cuda:
+        if not total.is_contiguous():
+            total, left, right = total.t(), right.t(), left.t()
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        for inner in _parts(left.size(1), WIDENED_PARTS if len(left) < left.size(1) else 1):
+            wide = right[inner].to(total.dtype)
+            for part in _parts(len(left), 1 if len(left) < left.size(1) else WIDENED_PARTS):
+                total[part].addmm_(left[part, inner].to(total.dtype), wide, beta=beta)
+            beta = 1
+
+
+def _parts(length: int, count: int) -> list[slice]:
+    step = max(1, -(-length // count))
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _extent(loop: Program, lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Extent:
+    sizes = example_sizes([lefts[0].size(0), rights[0].size(1)])
+    length, across = sizes[::-1] if loop.by_classes else sizes
+    buffers = sum(kind.dtype.itemsize for kind in loop.buffers) + loop.temporaries
+    return Extent(length, across, lefts[0].element_size(), buffers)
+
+
+def _chunk_length(loop: Program, lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> int:
+    constants = constants_for(lefts[0].device)
+    return chunk_length(_extent(loop, lefts, rights), constants, by_classes=loop.by_classes)
+
+
+def _shapes(lefts: Sequence[Tensor], rights: Sequence[Tensor], *others: Any) -> list[Tensor]:
+    *_, factors, program = others
+    loop, rows = Program.parse(program), lefts[0].size(0)
+    widths = [right.size(1) for right in rights]
+    results = [lefts[0].new_empty((rows, n.width(widths)), dtype=n.dtype) for n in loop.results]
+    pairs = zip(loop.tails, factors, strict=True)
+    return [*results, *(_total(loop, tail, factor, rows, widths) for tail, factor in pairs)]
+
+
+def _scratch(call: Mapping[str, Any]) -> int:
+    loop, operands = Program.parse(call["program"]), (call["lefts"], call["rights"])
+    extent = _extent(loop, *operands)
+    return _chunk_length(loop, *operands) * extent.across * extent.buffers
+
+
+SCRATCH["fxpasses.in_chunks"] = _scratch
+
+
+@functools.cache
+def in_chunks() -> Any:
+    """The operator, registered on first use so that importing fxpasses registers nothing."""
+
+    @functools.wraps(_in_chunks)
+    def kernel(*args: Any) -> list[Tensor]:
+        with _torch.without_autocast(), torch.no_grad():
+            return _in_chunks(*args)
+
+    definition = torch.library.custom_op("fxpasses::in_chunks", kernel, mutates_args=())
+    definition.register_fake(_shapes)
+    return _torch.operators.default_overload(definition)

@@ -1,55 +1,57 @@
 """The gradient of returned logits, which costs nothing unless somebody uses them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
-
-class _Attach(torch.autograd.Function):
-    """Declares logits that were computed without gradients to be `linear(hidden, weight, bias)`."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: list[torch.Tensor], *operands: torch.Tensor | None) -> Any:
-        # As in eager mode, each factor is kept only for the other's gradient.
-        (hidden, weight, _), (_, wants_hidden, wants_weight, _) = operands, ctx.needs_input_grad
-        assert hidden is not None
-        ctx.dtype = hidden.dtype
-        ctx.save_for_backward(hidden if wants_weight else None, weight if wants_hidden else None)
-        # As an argument of their own they would come back as a view, which cannot be written to.
-        return logits[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        hidden, weight = ctx.saved_tensors
-        _, wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad
-        gradient = gradient.to(ctx.dtype)
-        rows = gradient.flatten(0, -2)
-        return (
-            None,
-            gradient @ weight.to(ctx.dtype) if wants_hidden else None,
-            rows.t() @ hidden.flatten(0, -2) if wants_weight else None,
-            rows.sum(0) if wants_bias else None,
-        )
+from .. import _torch
 
 
 @dataclass
 class ReturnedLogits:
-    """Wraps a compiled graph whose last output is the head's input."""
+    """Wraps a compiled graph whose last outputs are private copies of what the heads read."""
 
-    positions: list[int]
-    weight_index: int
-    bias_index: int | None
+    repeat: Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]  # From the weights and those.
+    positions: list[int]  # Of the logits among the outputs.
+    weights: list[int]  # Among the inputs.
+    copies: int
 
     def __call__(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> list[Any]:
-            *results, hidden = compiled(*args)
-            bias = None if self.bias_index is None else args[self.bias_index]
+            results = list(compiled(*args))
+            operands = [*(args[index] for index in self.weights), *results[-self.copies :]]
             with torch.enable_grad():
-                logits = _Attach.apply(
-                    [results[self.positions[0]]], hidden, args[self.weight_index], bias
-                )
-            return [logits if i in self.positions else result for i, result in enumerate(results)]
+                logits = _Attach.apply(self, [results[self.positions[0]]], *operands)
+            kept = enumerate(results[: -self.copies])
+            return [logits if i in self.positions else result for i, result in kept]
 
         return run
+
+
+class _Attach(torch.autograd.Function):
+    """Declares logits that were computed without gradients to come from `operands`."""
+
+    @staticmethod
+    def forward(ctx: Any, source: ReturnedLogits, logits: list[Tensor], *operands: Tensor) -> Any:
+        ctx.source = source
+        ctx.save_for_backward(*operands)
+        # As an argument of their own they would come back as a view, which cannot be written to.
+        return logits[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        is_wanted, count = ctx.needs_input_grad[2:], len(ctx.source.weights)
+        is_differentiated = torch.is_grad_enabled()
+        with torch.enable_grad(), _torch.without_autocast():
+            # Views, so that autograd stops short of a weight's hooks and its other uses.
+            operands = [operand.view_as(operand) for operand in ctx.saved_tensors]
+            edge = get_gradient_edge(ctx.source.repeat(operands[:count], operands[count:]))
+        wanted = [operand for operand, wants in zip(operands, is_wanted, strict=True) if wants]
+        found = iter(
+            torch.autograd.grad([edge], wanted, [gradient], create_graph=is_differentiated)
+        )
+        return None, None, *(next(found) if wants else None for wants in is_wanted)

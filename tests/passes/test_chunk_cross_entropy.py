@@ -5,8 +5,9 @@ from torch import nn
 
 import fxpasses
 from fxpasses.memory.device import constants_for
+from fxpasses.passes import chunk_cross_entropy
 
-from ..helpers import assert_same_step, check_backend, export, leaves, remarks
+from ..helpers import assert_same_step, check_backend, export, leaves, line_of, remarks
 
 NAME = "ChunkCrossEntropy"
 BATCH, LENGTH, WIDTH, CLASSES = 3, 11, 8, 50
@@ -14,7 +15,11 @@ BATCH, LENGTH, WIDTH, CLASSES = 3, 11, 8, 50
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch, device):
-    monkeypatch.setattr(constants_for(torch.device(device)), "chunk_bytes", 7 * CLASSES * 4)
+    monkeypatch.setattr(
+        constants_for(torch.device(device)), "smallest_logits_bytes", 7 * CLASSES * 4
+    )
+    # So that these few bytes count as a gain.
+    monkeypatch.setattr(chunk_cross_entropy, "NEGLIGIBLE_BYTES", -(2**16))
 
 
 def padded_labels(logits, labels):
@@ -63,7 +68,7 @@ def check_chunked(model, compiler="eager", **options):
     assert len(remarks(report, NAME)) == 1
     (graph,) = report.graphs
     assert any(CLASSES in t.example_shape and t.nbytes > 4000 for t in graph.saved_before)
-    assert not any(t.example_shape[1:][-1:] == (CLASSES,) for t in graph.saved_after)
+    assert not any(CLASSES in t.example_shape and t.nbytes > 4000 for t in graph.saved_after)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -158,28 +163,34 @@ def flat_loss(**options):
 @pytest.mark.parametrize(
     ("options", "why"),
     [
-        ({"loss": flat_loss(label_smoothing=0.1)}, "`label_smoothing` is not supported"),
-        ({"loss": lambda x, y: flat_loss(weight=torch.ones(CLASSES))(x, y)}, "`weight` is not"),
-        ({"loss": flat_loss(reduction="none")}, 'reduction="none"'),
-        ({"loss": lambda x, y: F.cross_entropy(x[0], x[1].detach().softmax(1))}, "only int64"),
-        ({"loss": lambda x, y: flat_loss()(x[..., :-1], y.clamp(max=9))}, "mixes classes or rows"),
-        ({"loss": lambda x, y: F.cross_entropy(x, y[:, :1].expand(-1, CLASSES) % 9)}, "mixes"),
-        ({"loss": lambda x, y: flat_loss()(x.bfloat16().to(torch.float32)[:], y)}, None),
-        ({"also": lambda logits: logits.square().mean()}, "the logits also feed square"),
+        ({"loss": lambda x, y: F.cross_entropy(x, y[:, :1].expand(-1, CLASSES) % 9)}, "`amax`"),
+        ({"loss": lambda x, y: flat_loss()(x - x.roll(1, 1), y)}, "needs more than a row"),
+        ({"loss": lambda x, y: x}, "compute it inside the compiled function"),
     ],
 )
 def test_declines(options, why):
     report = check_backend(Model(**options), batch())
     assert not remarks(report, NAME)
-    assert [why in r.reason for r in remarks(report, NAME, applied=False)] == [True] * bool(why)
+    (remark,) = remarks(report, NAME, applied=False)
+    assert why in remark.reason
 
 
-def test_declines_when_the_weights_gradient_is_as_large():
-    report = check_backend(Model(), batch(1, WIDTH))
-    assert "as much memory" in remarks(report, NAME, applied=False)[0].reason
+def test_a_graph_break_before_the_loss_is_named():
+    def loss(logits, labels):
+        torch._dynamo.graph_break()
+        return padded_labels(logits, labels)
+
+    (remark,) = remarks(check_backend(Model(loss), batch()), NAME, applied=False)
+    assert "graph break" in remark.reason
+    assert remark.source == line_of(loss, "graph_break")
 
 
-def test_declines_when_the_input_is_overwritten():
+def test_an_mlp_is_no_head():
+    model = nn.Sequential(nn.Linear(WIDTH, CLASSES), nn.LayerNorm(CLASSES), nn.Linear(CLASSES, 2))
+    assert NAME not in {r.pass_name for r in check_backend(model, leaves((40, WIDTH))).remarks}
+
+
+def test_an_input_that_is_overwritten():
     def model(x, weight, labels):
         hidden = x * 2
         logits = F.linear(hidden, weight)
@@ -187,14 +198,17 @@ def test_declines_when_the_input_is_overwritten():
         return F.cross_entropy(logits, labels)
 
     args = (*leaves((40, WIDTH)), torch.randn(CLASSES, WIDTH), torch.randint(CLASSES, (40,)))
-    assert "written to" in remarks(check_backend(model, args), NAME, applied=False)[0].reason
+    assert remarks(check_backend(model, args), NAME)
 
 
-def test_leaves_inference_small_heads_and_exported_programs():
+def test_leaves_small_heads_and_exported_programs():
     assert "fxpasses" not in fxpasses.apply(export(Model(), batch())).graph_module.code
     assert not remarks(check_backend(Model(), batch(1, 4)), NAME)
+
+
+def test_scoring_without_gradients():
     with torch.no_grad():
-        assert not remarks(check_backend(Model(), batch()), NAME)
+        assert remarks(check_backend(Model(), batch()), NAME)
 
 
 def head_problem(trains_head):
@@ -213,13 +227,9 @@ def scaled_through_data(logits, labels):
     return F.cross_entropy(logits, labels)
 
 
-@pytest.mark.parametrize(
-    ("loss", "why"), [(assigned, "also feed setitem"), (scaled_through_data, "are written to")]
-)
-def test_declines_for_writes_that_dynamos_graph_hides(loss, why):
-    report = check_backend(lambda x, w, b, y: loss(F.linear(x, w, b), y), head_problem(True))
-    (remark,) = remarks(report, NAME, applied=False)
-    assert why in remark.reason
+@pytest.mark.parametrize("loss", [assigned, scaled_through_data])
+def test_writes_that_dynamos_graph_hides(loss):
+    check_backend(lambda x, w, b, y: loss(F.linear(x, w, b), y), head_problem(True))
 
 
 def test_returned_logits_of_an_input_that_is_then_overwritten(compiler):
@@ -243,7 +253,7 @@ def test_a_row_that_is_sliced_off_does_not_spread_its_nan(trains_bias):
 
 
 def test_a_second_derivative_raises(compiler):
-    x, weight, _, labels = head_problem(False)
+    x, weight, _, labels = head_problem(True)
     backend = fxpasses.Backend(compiler=compiler)
     loss = torch.compile(lambda x: F.cross_entropy(F.linear(x, weight), labels), backend=backend)(x)
     assert remarks(backend.report, NAME)
@@ -269,8 +279,8 @@ def test_float16_reads_no_bias_that_was_updated_before_backward():
     torch.testing.assert_close(ours, run(model), rtol=1e-2, atol=1e-2)
 
 
-def test_a_loss_that_is_only_logged_gives_the_head_no_gradient():
+def test_a_loss_that_is_only_logged():
     def model(x, weight, bias, labels):
         return x.sin(), F.cross_entropy(F.linear(x, weight, bias), labels).detach()
 
-    assert not remarks(check_backend(model, head_problem(True)), NAME)
+    assert remarks(check_backend(model, head_problem(True)), NAME)

@@ -219,6 +219,22 @@ LOSSES = {
         F.cross_entropy(logits, labels),
         logits.argmax(-1) == labels,
     ),
+    "smoothed and capped": lambda logits, labels, hidden: F.cross_entropy(
+        logits.tanh() * 3, labels, label_smoothing=0.1
+    ),
+    "capped logits returned": lambda logits, labels, hidden: (
+        F.cross_entropy(capped := logits.tanh() * 3, labels),
+        capped,
+    ),
+    "for each row": lambda logits, labels, hidden: F.cross_entropy(
+        logits, labels, reduction="none"
+    ),
+    "preference": lambda logits, labels, hidden: F.logsigmoid(
+        logits.log_softmax(-1).gather(1, labels[:, None]).view(2, -1).mean(1).diff()
+    ),
+    "entropy": lambda logits, labels, hidden: (
+        (logits.softmax(-1) * logits.log_softmax(-1))[::2].sum(-1) * hidden[::2, 0]
+    ),
     "stored": stored,
     "copied": copied,
     "scaled through data": scaled_through_data,

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import fxpasses
 from fxpasses.memory.device import CPU
+from fxpasses.passes import chunk_cross_entropy
 from fxpasses.passes.cut_into_segments import choice
 
 from ..helpers import stock_backend
@@ -200,8 +201,9 @@ def small_thresholds():
     """So that these small masks are packed, these small heads chunked and these blocks cut."""
     least = {"smallest_packed_bytes": 1, "smallest_segment_bytes": 1}
     with (
-        mock.patch.multiple(CPU, **least, chunk_bytes=4 * 7 * CLASSES),
+        mock.patch.multiple(CPU, **least, smallest_logits_bytes=4 * 7 * CLASSES),
         mock.patch.multiple(choice, FEWEST_REPEATED_STEPS=1, MOST_ADDED_SHARE=100),
+        mock.patch.object(chunk_cross_entropy, "NEGLIGIBLE_BYTES", -(2**16)),
     ):
         yield
 

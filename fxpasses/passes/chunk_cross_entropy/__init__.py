@@ -1,126 +1,162 @@
-"""A linear head and its cross-entropy, a block of logits at a time."""
+"""A head and whatever loss follows it, a chunk of logits at a time."""
 
-import operator
+from collections.abc import Collection
+from typing import NamedTuple
 
-import torch
 from torch.fx import GraphModule, Node
 
-from ...graph.builder import Builder, reroute
-from ...graph.nodes import outputs, torch_name, value_of
-from ...pipeline import Offer, TracedContext, TracedPass
-from ...pipeline.base import remark_on
-from ...runtime.cross_entropy import linear_cross_entropy
-from ...runtime.markers import markers
-from ...runtime.returned_logits import ReturnedLogits
-from ...runtime.witness import without_witness, witnessed
-from ..keep_lower_peak.forms import RETURNED
-from .match import Head, Mismatch, match_head
+from ... import _torch
+from ...graph.builder import UnknownLength
+from ...graph.halves import forward_nodes
+from ...graph.nodes import data_operands, data_users, example_sizes, nbytes, outputs, value_of
+from ...graph.rows import shape_of
+from ...graph.storage import tensors_in
+from ...memory.chunking import SHARE
+from ...memory.live_bytes import NEGLIGIBLE_BYTES, estimate, peak_of_inference
+from ...memory.plan import stocks_plan
+from ...memory.step import planned_step
+from ...memory.tags import keep_witness, save_private_copy
+from ...pipeline import JointContext, JointPass
+from .early import take_gradients_early
+from .heads import BEYOND_AN_MLP, elements_of, find_heads, wide_from, widens
+from .outline import outline
+from .regions import Refusal, Regions
+from .restate import restated
 
 
-class ChunkCrossEntropy(TracedPass):
-    """Compute `cross_entropy(linear(hidden))` in chunks, and never save the logits.
+class Form(NamedTuple):
+    graph_module: GraphModule
+    peak: int
+    runs: int  # Of the heads' matmuls.
 
-    1. Between the two there may be casts, slices of rows and reshapes, as in a language model.
-    2. Each chunk's gradients are taken at once, so no matmul is repeated. Backward scales them.
-    3. In float16 that would come before loss scaling and underflow, so backward runs the head
-       again.
-    4. Logits that are also returned are computed whole, once, and get their gradient outside
-       the graph. Otherwise backward would be handed as many zeros.
 
-    It declines for class weights, label smoothing, probabilities as targets and
-    `reduction="none"`; when the logits feed another gradient or a write; and when the peak would
-    rise. For that last choice it leaves both forms in the graph, and `KeepLowerPeak` keeps one.
+class ChunkCrossEntropy(JointPass):
+    """Run a head and its loss over chunks of rows, forward and backward, whatever the loss.
+
+    1. A head is a matmul with a wide result. From there the rule follows operators that work
+       within each row, slices of rows and sums over them, up to results that are small.
+    2. Heads that meet share a loop. Inductor compiles its body once, for chunks of any length.
+    3. If the gradient is linear in one number, or with a frozen head in one for each row, forward
+       takes it and backward scales it. Otherwise, and in float16, backward runs the head again.
+    4. A half-precision weight's gradient is added up in float32. Where that total would rival the
+       logits, it is taken over chunks of classes, which need none.
+    5. Logits that are also returned are written by the loop, and exist once.
+
+    It declines when an operator needs several rows of logits at once, when they leave the graph
+    without a loss, and when the peak would not fall.
     """
 
-    def applies(self, graph_module: GraphModule, context: TracedContext) -> bool:
-        # The kernel is a custom operator, which a saved program could not load without us.
-        return context.compiler is not None and graph_module is context.root
+    def applies(self, graph_module: GraphModule, context: JointContext) -> bool:
+        # The loop is a custom operator, which a saved program could not load without us.
+        return context.compiler in ("inductor", "eager") and graph_module is context.root
 
-    def run(self, graph_module: GraphModule, context: TracedContext) -> bool:
-        modified = False
-        for node in list(graph_module.graph.nodes):
-            head = match_head(node) if torch_name(node) == "cross_entropy" else None
-            if isinstance(head, Mismatch):
-                self.remark(node, head.reason, applied=False)
-            elif head is not None:
-                reason = f"logits of shape {list(value_of(head.linear).shape)} are never saved"
-                _offer_chunks(head, len(context.offers), context)
-                context.offers.append(Offer(remark_on(self, node, reason), "the logits"))
-                modified = True
-        return modified
+    def run(self, graph_module: GraphModule, context: JointContext) -> bool:
+        forward = forward_nodes(graph_module.graph, context.num_forward_outputs)
+        found = [n for n in find_heads(forward) if self._has_loss(n, forward, context)]
+        heads = {head.name: head for head in found}
+        while heads:
+            try:
+                forms = [
+                    _form(graph_module, heads, context, is_early) for is_early in (True, False)
+                ]
+            except Refusal as refusal:
+                for head in (heads.pop(head.name, None) for head in refusal.heads):
+                    if head is not None:
+                        self._stays_whole(head, refusal.reason, refusal.node)
+                continue
+            except UnknownLength:
+                reason = "the graph's inputs do not tell one of their sizes"
+            else:
+                if self._keep_best(graph_module, forms, heads.values(), context):
+                    return True
+                reason = "chunks would not lower the peak"
+            for head in heads.values():
+                self._stays_whole(head, reason)
+            break
+        return False
 
+    def _has_loss(self, head: Node, forward: Collection[Node], context: JointContext) -> bool:
+        wide = wide_from(head, forward)
+        has_loss = any(n in forward and n not in wide for each in wide for n in data_users(each))
+        results = outputs(head.graph)[: context.num_forward_outputs]
+        returned = next((node for node in wide if node in results), None)
+        hidden, logits = tensors_in([head.args[-2], head])
+        if returned is None or context.stock is None or not widens(hidden, logits, BEYOND_AN_MLP):
+            return has_loss
+        source = ""
+        if context.graph_break is not None:
+            source, why = context.graph_break, "a graph break here comes before their last use"
+            why += "; remove it (TORCH_LOGS=graph_breaks tells its cause)"
+        elif has_loss:
+            why = "they are returned; have the compiled function return the loss alone"
+        else:
+            why = "they are returned without a loss; compute it inside the compiled function"
+        self.remark(returned, f"{_logits(head)} stay whole: {why}", applied=False, source=source)
+        return has_loss
 
-def _offer_chunks(head: Head, site: int, context: TracedContext) -> None:
-    # Under autocast the product's dtype is not its operands'.
-    build, dtype = Builder(head.linear), value_of(head.linear).dtype
-    if head.returned is not None:
-        _attach_outside(
-            head, build.call("clone", build.call("to", head.operands[0], dtype)), context
+    def _keep_best(
+        self,
+        graph_module: GraphModule,
+        forms: list[Form | None],
+        heads: Collection[Node],
+        context: JointContext,
+    ) -> bool:
+        limit = _peak(graph_module, context) - NEGLIGIBLE_BYTES
+        lower = [form for form in forms if form and form.peak < limit]
+        if not lower:
+            return False
+        # A matmul less is worth as much memory as a chunk takes.
+        price = SHARE * max(nbytes(value_of(head)) for head in heads)
+        best = min(lower, key=lambda form: form.peak + price * form.runs)
+        repeats = (
+            "no matmul is repeated" if best.runs == len(heads) else "backward computes them again"
         )
-    forks = [node and _fork(build, node, site) for node in head.operands]
-    head.linear.args, head.linear.kwargs = tuple(pair and pair[0] for pair in forks), {}
-    hidden, weight, bias = (pair and build.call("to", pair[1], dtype) for pair in forks)
+        for head in heads:
+            self.remark(head, f"{_logits(head)} are made a chunk at a time, and {repeats}")
+        graph_module.graph = best.graph_module.graph
+        return True
 
-    readers, build = list(head.loss.users), Builder(head.loss.next, origin=head.loss)
-    target, dropped = _target_of_every_row(head, hidden, build)
-    is_early = dtype != torch.float16
-    results = build.call(
-        linear_cross_entropy(),
-        *(hidden, weight, bias, target),
-        *(build.call("detach", head.linear) if head.is_shared else None, None),
-        *(head.ignore_index, head.is_mean, value_of(head.loss).dtype),
-        [is_early and node is not None and value_of(node).requires_grad for node in head.operands],
-        dropped,
-    )
-    loss = build.call(markers().either, head.loss, build.call(operator.getitem, results, 0), site)
-    loss, witness = _both(build, build.call(witnessed(), loss, None))
-    reroute(readers, head.loss, loss)
-    _also_return(witness)
-    context.wrappers.append(without_witness)
+    def _stays_whole(self, head: Node, reason: str, node: Node | None = None) -> None:
+        self.remark(node or head, f"{_logits(head)} stay whole: {reason}", applied=False)
 
 
-def _target_of_every_row(head: Head, hidden: Node, build: Builder) -> tuple[Node, Node | None]:
-    """A class for each row of `hidden`, and which rows a slice drops. They get `ignore_index`."""
-    if not head.slices:
-        return head.target, None
-
-    def kept_rows(node: Node) -> Node:
-        for index in head.slices:
-            node = build.call(operator.getitem, node, index)
-        return node
-
-    column = build.call("narrow", build.call("detach", hidden), -1, 0, 1)
-    target = build.call(torch.full_like, column, head.ignore_index, dtype=torch.int64)
-    kept = kept_rows(target)
-    build.call("copy_", kept, build.call("reshape_as", head.target, kept))
-    dropped = build.call(torch.ones_like, column, dtype=torch.bool)
-    build.call("fill_", kept_rows(dropped), False)
-    return target, dropped
+def _logits(head: Node) -> str:
+    return f"logits of shape {list(example_sizes(shape_of(head)))}"
 
 
-def _attach_outside(head: Head, hidden: Node, context: TracedContext) -> None:
-    assert head.returned is not None
-    logits, graph = head.returned, head.returned.graph
-    positions = [i for i, result in enumerate(outputs(graph)) if result is logits]
-    inputs, (_, weight, bias) = graph.find_nodes(op="placeholder"), head.operands
-    readers, build = list(logits.users), Builder(logits.next, origin=logits)
-    reroute(readers, logits, _fork(build, logits, RETURNED)[0])
-    output = graph.output_node()
-    returned = outputs(graph)[positions[0]]
-    reroute([output], returned, build.call("detach", logits))
-    _also_return(hidden)
-    context.wrappers.append(
-        ReturnedLogits(positions, inputs.index(weight), bias and inputs.index(bias))
-    )
+def _form(
+    graph_module: GraphModule, names: Collection[str], context: JointContext, is_early: bool
+) -> Form | None:
+    trial = _torch.graphs.copy_graph_module(graph_module)
+    graph = trial.graph
+    heads = restated(graph, [node for node in graph.nodes if node.name in names])
+    if is_early:
+        if not take_gradients_early(Regions(graph, heads)):
+            return None
+        graph.eliminate_dead_code()
+    calls = outline(graph, heads, is_compiled=context.generates_code)
+    if context.stock is not None:
+        _protect_operands(trial, context)
+    runs = sum(len(call.args[0]) for call in calls)  # type: ignore[arg-type]
+    return Form(trial, _peak(trial, context), runs)
 
 
-def _fork(build: Builder, node: Node, site: int) -> tuple[Node, Node]:
-    return _both(build, build.call(markers().fork, node, site))
+def _peak(graph_module: GraphModule, context: JointContext) -> int:
+    if context.stock is None:
+        return peak_of_inference(graph_module.graph)
+    plan = stocks_plan(context.joint(graph_module), context.stock)
+    return estimate(planned_step(plan, packs=False)).peak
 
 
-def _both(build: Builder, pair: Node) -> tuple[Node, Node]:
-    return build.call(operator.getitem, pair, 0), build.call(operator.getitem, pair, 1)
-
-
-def _also_return(node: Node) -> None:
-    node.graph.output_node().args = ((*outputs(node.graph), node),)
+def _protect_operands(graph_module: GraphModule, context: JointContext) -> None:
+    """A loop in backward repeats forward's work, on tensors that may be the caller's."""
+    assert context.stock is not None
+    ownership, joint = context.ownership(graph_module), context.joint(graph_module)
+    for node in joint.backward:
+        for operand in data_operands(node) if node.name not in context.stock.names else ():
+            if not ownership.may_read(node, operand):
+                save_private_copy(operand, [node])
+    # AOTAutograd refuses a second derivative only through a saved input that takes a gradient.
+    saved = [node for node in joint.trained if node.name in context.stock.saved]
+    if saved:
+        keep_witness(min(saved, key=lambda node: 0 if node in joint.weights else elements_of(node)))

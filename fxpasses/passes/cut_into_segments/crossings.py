@@ -1,6 +1,7 @@
 """What crosses each place in Dynamo's graph, and what forbids a cut there."""
 
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ from torch.fx import Graph, Node
 from ... import _torch
 from ...graph.effects import effects_of
 from ...graph.modes import changes_modes
-from ...graph.nodes import data_users, outputs, tensor_of, value_of
+from ...graph.nodes import data_users, outputs, tensor_of, torch_name, value_of
 from ...graph.segments import is_float_input, is_size
 from ...graph.storage import storages_of, tensors_in
 from ...memory.handover import bytes_of, is_saved_anyway
+from ..chunk_cross_entropy.heads import BEYOND_AN_MLP, wide_from, widens
 
 
 class Obstacle(NamedTuple):
@@ -43,7 +45,8 @@ class Crossings:
             lambda node: bytes_of(node) if _has_gradient(node) and not is_saved_anyway(node) else 0
         )
         self.obstacles: list[Obstacle | None] = [None] * (len(steps) + 1)
-        for found in (*self._of_values(), *self._of_memory(), *self._of_settings()):
+        kinds = self._of_logits, self._of_values, self._of_memory, self._of_settings
+        for found in (found for kind in kinds for found in kind()):
             self.obstacles[found.first + 1 : found.last + 1] = [found] * (found.last - found.first)
 
     def _totals(self, size_of: Callable[[Node], int]) -> list[int]:
@@ -53,6 +56,15 @@ class Crossings:
             changes[self._position[node] + 1] += size
             changes[last + 1] -= size
         return list(itertools.accumulate(changes))
+
+    def _of_logits(self) -> Iterator[Obstacle]:
+        for first, node in enumerate(self._steps):
+            is_product = torch_name(node) in ("linear", "matmul") or node.target is operator.matmul
+            values = tensors_in([*node.args[:1], node]) if is_product else []
+            if len(values) == 2 and values[1].ndim and widens(values[0], values[1], BEYOND_AN_MLP):
+                last = max(self._last_use.get(n, first) for n in wide_from(node, self._position))
+                reason = "logits would cross it, and could not be made a chunk at a time"
+                yield Obstacle(first, last, node, reason)
 
     def _of_values(self) -> Iterator[Obstacle]:
         inputs = self._graph.find_nodes(op="placeholder")

@@ -1,0 +1,185 @@
+"""Writing what a loop does to one chunk, as a graph of matrices."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from ... import _torch
+from ...graph.builder import refresh_value
+from ...graph.listing import dtype_name
+from ...graph.nodes import arguments, tensor_of, value_of
+from ...graph.rows import Layout, Reading, Use, Work, are_equal, reading, shape_of, whole
+from ...memory.live_bytes import peak_of_inference
+from ...runtime.chunk_body import Columns
+from .heads import elements_of
+from .matrices import is_shared
+from .regions import Loop, Refusal, Regions
+
+aten = torch.ops.aten
+
+# An input of the body: a tensor of the graph, the rows that a slice keeps, or a length.
+Input = Use | Layout | Node
+
+
+class Body:
+    """A value in it is [rows, width], or has a size of 1 where it is broadcast."""
+
+    def __init__(self, loop: Loop, regions: Regions) -> None:
+        self._loop, self._regions, self._graph = loop, regions, Graph()
+        self.heads = sorted(loop.heads)
+        self._blocks = {n: self._graph.placeholder(f"logits{i}") for i, n in enumerate(self.heads)}
+        self._values: dict[Hashable, Node] = {}
+        self._inputs: dict[Node, Input] = {}
+        # Whether each class can be done without the others.
+        self.is_elementwise = not loop.results
+        self.buffers = [self._columns(head) for head in self.heads]
+        self.results = [self._columns(node) for node in loop.results]
+        self.buffer_of: dict[Node, int] = {}  # By tail.
+        values = [self._member(node) for node in loop.results]
+        self._write(values, self._fill_buffers())
+
+    @property
+    def inputs(self) -> list[Input]:
+        return list(self._inputs.values())
+
+    @property
+    def source(self) -> str:
+        return self._graph.python_code("self").src.strip()
+
+    def temporaries(self, inputs: Sequence[torch.Tensor]) -> int:
+        """The bytes that Inductor's code will allocate for each element of the logits."""
+        logits, widths = value_of(self.heads[0]), [shape_of(head)[1] for head in self.heads]
+        with logits.fake_mode:
+            buffers, results = (
+                [logits.new_empty((logits.size(0), n.width(widths)), dtype=n.dtype) for n in group]
+                for group in (self.buffers, self.results)
+            )
+            examples = iter([*buffers, *inputs, *results])
+            for node in self._graph.nodes:
+                if node.op == "placeholder":
+                    node.meta["val"] = next(examples)
+                elif node.op == "call_function":
+                    refresh_value(node)
+        return round(peak_of_inference(self._graph) / elements_of(self.heads[0]))
+
+    def _fill_buffers(self) -> dict[int, Node]:
+        """A tail's wide operand takes the place of a head's result, where there is one to spare."""
+        filled: dict[int, Node] = {}
+        for node, tail in self._loop.tails.items():
+            value, kind = self._member(tail.wide), self._columns(tail.wide)
+            same = (i for i, known in filled.items() if known is value)
+            spare = (i for i, other in enumerate(self.buffers) if i not in filled and other == kind)
+            index = next(same, next(spare, len(self.buffers)))
+            self.buffers += [kind] if index == len(self.buffers) else []
+            filled[index], self.buffer_of[node] = value, index
+        return filled
+
+    def _write(self, values: list[Node], filled: dict[int, Node]) -> None:
+        graph, buffers = self._graph, list(self._blocks.values())
+        for index in range(len(buffers), len(self.buffers)):
+            with graph.inserting_after(buffers[-1]):
+                buffers.append(graph.placeholder(f"gradient{index}"))
+        writes = [(self._placeholder("result"), value) for value in values]
+        # Without the copy, a head's result could be overwritten before it is read.
+        writes += [
+            (
+                buffers[i],
+                graph.call_function(aten.clone.default, (value,)) if value in buffers else value,
+            )
+            for i, value in filled.items()
+        ]
+        for target, value in writes:
+            graph.call_function(aten.copy_.default, (target, value))
+        graph.output(())
+
+    def _placeholder(self, name: str) -> Node:
+        others = [node for node in self._graph.nodes if node.op == "placeholder"]
+        with self._graph.inserting_after(others[-1]):
+            return self._graph.placeholder(f"{name}{len(others)}")
+
+    def _columns(self, node: Node) -> Columns:
+        width = whole(node, self._regions.members[node].layout).width
+        return Columns(dtype_name(value_of(node).dtype), *self._width(width, node))
+
+    def _width(self, width: Any, node: Node) -> tuple[int | None, int]:
+        same = (i for i, head in enumerate(self.heads) if are_equal(shape_of(head)[1], width))
+        head = next(same, None)
+        if head is None and not isinstance(width, int):
+            raise Refusal(self.heads, node, "a number of classes that varies is not the head's")
+        return (head, 0) if head is not None else (None, width)
+
+    def _member(self, node: Node) -> Node:
+        return self._value(whole(node, self._regions.members[node].layout))
+
+    def _value(self, use: Use) -> Node:
+        node, regions = use.node, self._regions
+        if node in self._blocks and regions.has(use):
+            return self._blocks[node]
+        found = None
+        if regions.has(use):
+            member = regions.members[node]
+            use = whole(node, member.layout)
+            if member.is_wide or member.stage == self._loop.stage:
+                found = reading(node, member.layout)
+        elif regions.is_wide(use.width) and not (use.is_broadcast or is_shared(use)):
+            # Such as the one-hot rows of a gradient, which the labels make and no head.
+            found = reading(node, use.layout) if len(use.shape) == len(shape_of(node)) else None
+            found = found if found and found.work not in (Work.ALONG_CLASSES, Work.PART) else None
+        key = node, use.layout, tuple(map(_torch.sizes.expression, use.shape))
+        if key not in self._values:
+            self._values[key] = self._computed(use, found) if found else self._input(use)
+        return self._values[key]
+
+    def _input(self, given: Input) -> Node:
+        node = self._placeholder("given")
+        self._inputs[node] = given
+        return node
+
+    def _computed(self, use: Use, found: Reading) -> Node:
+        node, call = use.node, self._graph.call_function
+        operands = {each.node: self._value(each) for each in found.uses}
+        values, op = list(operands.values()), node.target
+        match found.work:
+            case Work.NOTHING:
+                return values[0]
+            case Work.PART:
+                return call(operator.getitem, (values[0], node.args[1]))
+            case Work.FILL:
+                return call(aten.full.default, ([1, 1], node.args[1]), _like(node))
+            case Work.MERGE:
+                return call(aten.where.self, (self._input(found.uses[1].layout), *values[::-1]))
+            case Work.ALONG_CLASSES:
+                self.is_elementwise = False
+                spread = {n.node: self._spread(operands[n.node], n) for n in found.uses}
+                return call(op, *_along_second(node, spread.__getitem__))  # type: ignore[arg-type]
+        lengths = {n: self._input(n) for n in node.all_input_nodes if tensor_of(n) is None}
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), (operands | lengths).__getitem__)
+        # A length comes as a tensor, for which the operator has another overload.
+        return call(op.overloadpacket if lengths else op, args, kwargs)  # type: ignore[union-attr, arg-type]
+
+    def _spread(self, value: Node, use: Use) -> Node:
+        call, blocks = self._graph.call_function, list(self._blocks.values())
+        head, width = self._width(use.width, use.node)
+        columns = width if head is None else call(aten.sym_size.int, (blocks[head], 1))
+        return call(
+            aten.expand.default, (value, [call(aten.sym_size.int, (blocks[0], 0)), columns])
+        )
+
+
+def _like(node: Node) -> dict[str, Any]:
+    return {"dtype": value_of(node).dtype, "device": value_of(node).device}
+
+
+def _along_second(node: Node, value: Callable[[Node], Node]) -> tuple[Any, Any]:
+    """The call's arguments, for matrices."""
+    call: Any = dict(torch.fx.map_arg(arguments(node), value))  # type: ignore[arg-type]
+    if "dim" in call:
+        call["dim"] = [1] if isinstance(call["dim"], list | tuple) else 1
+    call |= {"keepdim": True} if "keepdim" in call else {}
+    call |= {"pad": call["pad"][:2]} if "pad" in call else {}
+    parameters = _torch.operators.schema(node.target).arguments
+    args = tuple(call.pop(each.name) for each in parameters if not each.kwarg_only)
+    return args, call

@@ -1,0 +1,145 @@
+"""Replacing the wide part of a graph by loops over chunks."""
+
+import operator
+from collections.abc import Collection
+
+import torch
+from torch.fx import Graph, Node
+
+from ... import _torch
+from ...graph.builder import Builder
+from ...graph.nodes import CASTS, is_collective, is_random, nbytes, value_of
+from ...graph.rows import Layout, Use, shape_of, whole
+from ...graph.storage import is_view, readers_of
+from ...memory.chunking import SHARE, sum_dtype
+from ...runtime.chunk_body import Program, Tail
+from ...runtime.chunks import in_chunks
+from .body import Body, Input
+from .matrices import as_matrix, from_matrix
+from .regions import Loop, Refusal, Regions
+
+aten = torch.ops.aten
+
+# Forward, and a loop for each of the two gradients.
+MOST_RUNS = 3
+
+
+def outline(graph: Graph, heads: Collection[Node], *, is_compiled: bool) -> list[Node]:
+    """Returns the loops' calls."""
+    regions = Regions(graph, heads)
+    tangled = [loop for loop in regions.loops if not Body(loop, regions).is_elementwise]
+    apart = Regions(graph, heads, [node for loop in tangled for node in _costly_sums(loop)])
+    if all(Body(loop, apart).is_elementwise for loop in apart.loops if _costly_sums(loop)):
+        regions = apart
+    for head in heads:
+        if sum(head in loop.heads for loop in regions.loops) > MOST_RUNS:
+            raise Refusal([head], head, "the loss goes back to them too often")
+    bodies, order = [Body(loop, regions) for loop in regions.loops], _with_effects(graph)
+    calls, results = [], dict[Node, Node]()
+    for loop, body in zip(regions.loops, bodies, strict=True):
+        calls.append(_call(loop, body, is_compiled))
+        results |= _results(calls[-1], loop, regions)
+    for old, new in results.items():
+        old.replace_all_uses_with(new)
+    # A view may stay, of logits that the loop returns.
+    wide = [n for n, member in regions.members.items() if member.is_wide and not is_view(n)]
+    _forget_shapes(graph)
+    _torch.sort_topologically(graph)
+    graph.eliminate_dead_code()
+    alive = set(graph.nodes)
+    for node in filter(alive.__contains__, reversed(wide)):
+        raise Refusal(regions.members[node].heads, node, "something else still reads them")
+    if _with_effects(graph) != [node for node in order if node in alive]:
+        raise Refusal(heads, calls[0], "random numbers or collectives would change their order")
+    return calls
+
+
+def _costly_sums(loop: Loop) -> list[Node]:
+    """The half-precision sums over rows whose float32 totals would rival the logits."""
+    return [
+        node
+        for node, tail in loop.tails.items()
+        if tail.sums_rows
+        and _widening(node) * nbytes(value_of(node)) > SHARE * nbytes(value_of(tail.wide))
+    ]
+
+
+def _widening(node: Node) -> float:
+    dtype, readers = value_of(node).dtype, readers_of(node)
+    # Under autocast the gradient is float32 in the end, so its total costs nothing.
+    while len(readers) == 1 and readers[0].target in (*CASTS, aten.mul.Tensor):
+        node, readers = readers[0], readers_of(readers[0])
+    is_free = value_of(node).dtype == sum_dtype(dtype)
+    return 0 if is_free else sum_dtype(dtype).itemsize / dtype.itemsize
+
+
+def _call(loop: Loop, body: Body, is_compiled: bool) -> Node:
+    build = Builder(min([*loop.results, *loop.tails]), origin=body.heads[-1])
+    tails = [Tail(body.buffer_of[n], t.sums_rows, t.is_transposed) for n, t in loop.tails.items()]
+    inputs = [_input(build, given, body.heads[0]) for given in body.inputs]
+    program = Program(
+        *(body.source, tuple(body.buffers), tuple(body.results), tuple(tails)),
+        temporaries=body.temporaries([value_of(node) for node in inputs]),
+        by_classes=body.is_elementwise and bool(_costly_sums(loop)),
+        is_compiled=is_compiled,
+    )
+    return build.call(
+        in_chunks(),
+        [head.args[-2] for head in body.heads],
+        [head.args[-1] for head in body.heads],
+        [head.args[0] if head.target is aten.addmm.default else None for head in body.heads],
+        inputs,
+        [
+            build.permute(t.factor, [1, 0] if t.is_transposed else [0, 1])
+            for t in loop.tails.values()
+        ],
+        program.text(),
+    )
+
+
+def _input(build: Builder, given: Input, head: Node) -> Node:
+    device = value_of(head).device
+    if isinstance(given, Node):
+        dtype = torch.int64 if isinstance(value_of(given), torch.SymInt) else torch.float64
+        return build.call(aten.scalar_tensor.default, given, dtype=dtype, device=device)
+    if isinstance(given, Use):
+        # With no dimension, a tensor does not decide the dtype of a result.
+        return as_matrix(build, given) if shape_of(given.node) else given.node
+    rows = build.lengths(shape_of(head)[:1])
+    kept = build.call(aten.full.default, rows, True, dtype=torch.bool, device=device)
+    for cut in given.cuts:
+        *sizes, start, stop, step = build.lengths(cut)
+        kept = build.call(aten.slice.Tensor, build.reshape(kept, sizes), 1, start, stop, step)
+    return as_matrix(build, whole(kept, Layout(None, given.cuts)), fill=0)
+
+
+def _results(call: Node, loop: Loop, regions: Regions) -> dict[Node, Node]:
+    found, before = {}, call.next
+    for index, node in enumerate([*loop.results, *loop.tails]):
+        build = Builder(before, origin=node)
+        result, dtype = build.call(operator.getitem, call, index), value_of(node).dtype
+        if node in loop.tails:
+            found[node] = build.cast(result, dtype)
+        else:
+            found[node] = from_matrix(build, result, whole(node, regions.members[node].layout))
+    return found
+
+
+def _forget_shapes(graph: Graph) -> None:
+    """Nothing is to be computed for the sake of its shape alone."""
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        build = Builder(node)
+        if node.all_input_nodes[0].op != "placeholder" and (
+            found := build.from_inputs([value_of(node)])
+        ):
+            for user in list(node.users) if found[0] is not node else ():
+                user.args, user.kwargs = torch.fx.map_arg(
+                    (user.args, user.kwargs),
+                    lambda n, old=node, new=found[0]: new if n is old else n,
+                )
+
+
+def _with_effects(graph: Graph) -> list[Node]:
+    return [
+        n for n in graph.nodes if is_random(n) or is_collective(n) or n.target is aten.copy_.default
+    ]
