@@ -50,7 +50,7 @@ def compile_writing(
     with mode:
         for tensor, flags in zip(args, varying, strict=True):
             shape = [lengths[dim] if flags[dim] else n for dim, n in enumerate(tensor.shape)]
-            like = {"dtype": tensor.dtype, "device": tensor.device}
+            like: Any = {"dtype": tensor.dtype, "device": tensor.device}
             inputs.append(torch.empty_strided(shape, tensor.stride(), **like))
     with (
         load("compile_lock"),

@@ -7,12 +7,13 @@ results of its costly operators, and the weights' gradients that are not yet in 
 import bisect
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from .. import _torch
 from ..graph.nodes import nbytes, tensor_of, torch_name, value_of
+from ..graph.segments import steps_of
 from ..graph.storage import tensors_in
 
 COSTLY = {
@@ -32,16 +33,32 @@ class Handover:
     """Steps and cuts go by their positions."""
 
     def __init__(self, steps: Sequence[Node]) -> None:
-        self.held = [0, *itertools.accumulate(bytes_of(n) if _is_costly(n) else 0 for n in steps)]
+        self.held = [0, *itertools.accumulate(made_by([node]) for node in steps)]
         uses: dict[Node, list[int]] = {}
         for position, step in enumerate(steps):
-            for node in filter(_is_trained_weight, step.all_input_nodes):
+            is_differentiated = any(tensor.requires_grad for tensor in tensors_in([step]))
+            for node in filter(
+                _is_trained_weight, step.all_input_nodes if is_differentiated else ()
+            ):
                 uses.setdefault(node, []).append(position)
         # A gradient exists from the backward of its last use, and is whole after that of its first.
         self.weights = [(found[0], found[-1], bytes_of(node)) for node, found in uses.items()]
+        self._uses = list(uses.values())
 
     def gradient_bytes(self, start: int, stop: int) -> int:
         return sum(size for first, _, size in self.weights if start <= first < stop)
+
+    def summed_twice(self, start: int, stop: int) -> int:
+        """What cutting these steps off adds to the gradients of weights that others use too.
+
+        Autograd holds all their parts beside the totals. A whole graph adds them one by one.
+        """
+        sizes = [n for first, last, n in self._used(start, stop) if first < start or last >= stop]
+        return sum(sizes) - max(sizes, default=0)
+
+    def _used(self, start: int, stop: int) -> list[tuple[int, int, int]]:
+        pairs = zip(self.weights, self._uses, strict=True)
+        return [weight for weight, uses in pairs if any(start <= use < stop for use in uses)]
 
     def live(self, cuts: Sequence[int]) -> list[int]:
         """The bytes during each step's backward, when gradients accumulate. `cuts` are sorted."""
@@ -50,6 +67,17 @@ class Handover:
             changes[starts[bisect.bisect_right(starts, first) - 1]] += size
             changes[last + 1] -= size
         return list(map(operator.add, self.held[1:], itertools.accumulate(changes)))
+
+
+def inner_steps(node: Node, owner: GraphModule) -> list[Node]:
+    """Those of a checkpoint, or of another operator that calls a graph."""
+    attributes = (n.target for n in node.all_input_nodes if n.op == "get_attr")
+    bodies = (_torch.graphs.attribute(owner, target) for target in attributes)
+    return [n for body in bodies if isinstance(body, GraphModule) for n in steps_of(body.graph)]
+
+
+def made_by(steps: Iterable[Node]) -> int:
+    return sum(bytes_of(node) for node in steps if _is_costly(node))
 
 
 def bytes_of(node: Node) -> int:

@@ -140,8 +140,8 @@ def with_a_teacher(blocks, x):
 
 BODIES = {
     "plain": None,
-    "each block twice": lambda blocks, x: blocks(blocks(x)),
-    "one block again and again": lambda blocks, x: blocks[0](blocks[0](blocks[0](blocks[0](x)))),
+    "each block twice": lambda blocks, x: blocks(blocks(x.repeat(20, 1))),
+    "one block again and again": lambda blocks, x: blocks[0](blocks[0](blocks[0](x.repeat(9, 1)))),
     "a shared value": each(lambda block, x, shared: block(x * shared)),
     "skip connections": skip_connections,
     "all returned": all_returned,
@@ -225,6 +225,22 @@ def test_where_nothing_repeats_it_cuts_for_the_peak():
     assert not remarks(check_backend(model, rows(2000)), NAME)
 
 
+@pytest.mark.inductor
+def test_a_loss_chunked_by_hand_is_as_frugal_as_in_eager(device):
+    head, (hidden,), target = nn.Linear(WIDTH, 2000, False), rows(256), torch.randint(2000, (256,))
+
+    def part(some, classes):
+        return F.cross_entropy(head(some), classes, reduction="sum")
+
+    def loss():
+        pairs = zip(hidden.chunk(8), target.chunk(8), strict=True)
+        return sum(checkpoint(part, *pair, use_reentrant=False) for pair in pairs)
+
+    function = compiled(loss, "inductor")
+    function().backward()
+    assert memory(function, device).peak <= memory(loss, device).peak
+
+
 def filling_a_tensor(blocks, x):
     kept = x.new_zeros(len(blocks), *x.shape)
     for block in blocks:
@@ -237,6 +253,7 @@ def filling_a_tensor(blocks, x):
     ("body", "options", "why"),
     [
         (filling_a_tensor, {}, "written to would cross it"),
+        (lambda blocks, x: blocks(x) * blocks(-x), {}, "share their weights"),
         (None, {"mode": "reduce-overhead"}, "CUDA graph"),
     ],
 )

@@ -33,7 +33,7 @@ def test_pytorchs_own_samples(seed, device):
 
 
 # The last are those that once failed.
-@pytest.mark.parametrize("seeds", [range(10), range(10, 20), [20, 21, 748, 837, 1222, 1868, 2150]])
+@pytest.mark.parametrize("seeds", [range(10), range(10, 20), [20, 503, 748, 837, 1222, 1868, 2150]])
 def test_random_programs_that_write(seeds, device):
     if device != "cpu":
         pytest.skip("the programs write through NumPy")

@@ -8,7 +8,15 @@ from torch.fx import GraphModule, Node
 from ... import _torch
 from ...graph.builder import UnknownLength
 from ...graph.halves import forward_nodes
-from ...graph.nodes import data_operands, data_users, example_sizes, nbytes, outputs, value_of
+from ...graph.nodes import (
+    arguments,
+    data_operands,
+    data_users,
+    example_sizes,
+    nbytes,
+    outputs,
+    value_of,
+)
 from ...graph.rows import shape_of
 from ...graph.storage import tensors_in
 from ...memory.chunking import SHARE
@@ -137,7 +145,7 @@ def _form(
     calls = outline(graph, heads, is_compiled=context.generates_code)
     if context.stock is not None:
         _protect_operands(trial, context)
-    runs = sum(len(call.args[0]) for call in calls)  # type: ignore[arg-type]
+    runs = sum(len(arguments(call)["lefts"]) for call in calls)
     return Form(trial, _peak(trial, context), runs)
 
 

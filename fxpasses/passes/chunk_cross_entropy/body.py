@@ -175,7 +175,7 @@ def _like(node: Node) -> dict[str, Any]:
 
 def _along_second(node: Node, value: Callable[[Node], Node]) -> tuple[Any, Any]:
     """The call's arguments, for matrices."""
-    call: Any = dict(torch.fx.map_arg(arguments(node), value))  # type: ignore[arg-type]
+    call: Any = dict(torch.fx.map_arg(arguments(node), value))
     if "dim" in call:
         call["dim"] = [1] if isinstance(call["dim"], list | tuple) else 1
     call |= {"keepdim": True} if "keepdim" in call else {}

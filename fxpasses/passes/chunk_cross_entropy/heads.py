@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import Node
 
-from ...graph.nodes import data_users, example_sizes, nbytes
+from ...graph.nodes import data_users, example_sizes, nbytes, value_of
 from ...graph.rows import are_equal
 from ...graph.storage import tensors_in
 from ...memory.costs import MATMULS, multiplications, packet_of
@@ -39,7 +39,7 @@ def has_one_weight(product: Node) -> bool:
 def find_heads(forward: Collection[Node]) -> list[Node]:
     """The matmuls with a wide result that no other matmul reads, as one does inside an MLP."""
     products = (n for n in forward if packet_of(n) in (aten.mm, aten.addmm, aten.bmm))
-    wide = [n for n in products if widens(*tensors_in([n.args[-2], n])) and has_one_weight(n)]
+    wide = [n for n in products if widens(value_of(n.args[-2]), value_of(n)) and has_one_weight(n)]
     return sorted(node for node in wide if not _feeds_matmul(node, forward))
 
 

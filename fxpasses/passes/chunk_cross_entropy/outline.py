@@ -128,15 +128,10 @@ def _results(call: Node, loop: Loop, regions: Regions) -> dict[Node, Node]:
 def _forget_shapes(graph: Graph) -> None:
     """Nothing is to be computed for the sake of its shape alone."""
     for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
-        build = Builder(node)
-        if node.all_input_nodes[0].op != "placeholder" and (
-            found := build.from_inputs([value_of(node)])
-        ):
-            for user in list(node.users) if found[0] is not node else ():
-                user.args, user.kwargs = torch.fx.map_arg(
-                    (user.args, user.kwargs),
-                    lambda n, old=node, new=found[0]: new if n is old else n,
-                )
+        is_computed = node.all_input_nodes[0].op != "placeholder"
+        found = Builder(node).from_inputs([value_of(node)]) if is_computed else None
+        if found is not None:
+            node.replace_all_uses_with(found[0])
 
 
 def _with_effects(graph: Graph) -> list[Node]:

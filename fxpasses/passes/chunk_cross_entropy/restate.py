@@ -18,7 +18,7 @@ from .heads import NARROWING, elements_of, has_one_weight
 aten, prims = torch.ops.aten, torch.ops.prims
 
 REDUCTIONS = {aten.sum, aten.mean, aten.amax, aten.amin}
-OF_EVERYTHING = {aten.max.default: aten.amax, aten.min.default: aten.amin}
+OF_EVERYTHING: dict[Any, Any] = {aten.max.default: aten.amax, aten.min.default: aten.amin}
 
 
 def restated(graph: Graph, heads: Sequence[Node]) -> list[Node]:

@@ -5,12 +5,12 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from ...graph.likeness import call_key
 from ...graph.segments import steps_of
 from ...memory.device import constants_of
-from ...memory.handover import Handover
+from ...memory.handover import Handover, inner_steps, made_by
 from .crossings import Crossings
 from .repeats import Run, longest_run
 
@@ -21,6 +21,7 @@ LEAST_SHARE_OF_REPEATS = 0.1
 FEWEST_STEPS = 24
 # Unless gradients make the peak, a cut may add this share to what its block saves.
 MOST_ADDED_SHARE = 1 / 8
+MOST_RISE = 0.01  # Of a peak that gradients make.
 # Where nothing repeats, each cut means one more compile.
 LEAST_GAIN = 0.2
 MOST_LONE_CUTS = 7
@@ -34,6 +35,7 @@ class Choice:
         numbers: dict[object, int] = {}
         keys = (call_key(node, graph_module) for node in self._steps)
         self._calls = [numbers.setdefault(key, len(numbers)) for key in keys]
+        self._inner = [inner_steps(node, graph_module) for node in self._steps]
         self._handover = Handover(self._steps)
         self._peak = max(self._handover.live([]))
         self._least_bytes = constants_of(graph_module.graph).smallest_segment_bytes
@@ -59,39 +61,58 @@ class Choice:
         for piece in itertools.pairwise([start, *cuts, stop]) if cuts else outside:
             self._cut_repeats(*piece)
 
+    def _inside(self, run: Run) -> list[Node]:
+        """What the checkpoints of one block hold."""
+        return [node for steps in self._inner[run.start : run.start + run.period] for node in steps]
+
     def _is_worth_cutting(self, run: Run) -> bool:
         gradients = self._handover.gradient_bytes(run.stop - run.repeated, run.stop)
         is_large = gradients >= max(self._least_bytes, LEAST_SHARE_OF_REPEATS * self._peak)
-        return is_large or run.repeated >= FEWEST_REPEATED_STEPS
+        # In one graph, Inductor fuses the loops of several checkpoints and so rebuilds all at once.
+        is_rebuilt = made_by(self._inside(run)) >= self._least_bytes
+        steps = run.repeated + run.repeated // run.period * len(self._inside(run))
+        return is_large or is_rebuilt or steps >= FEWEST_REPEATED_STEPS
 
     def _edges(self, run: Run) -> list[int]:
         """Where the run's segments start, and where the last ends. Empty if it stays whole."""
-        crossings, held, end = self._crossings, self._handover.held, len(self._steps)
+        crossings, held, inside = self._crossings, self._handover.held, self._inside(run)
         block = run.stop - run.period, run.stop
         saved = held[block[1]] - held[block[0]]
-        touched = saved + self._handover.gradient_bytes(*block)
-        together = min(-(-FEWEST_STEPS // run.period), -(-self._least_bytes // max(1, touched)))
+        touched = max(1, saved + made_by(inside) + self._handover.gradient_bytes(*block))
+        steps = run.period + len(inside)
+        together = min(-(-FEWEST_STEPS // steps), -(-self._least_bytes // touched))
         stride = together * run.period
 
         def rank(first: int) -> tuple[object, ...]:
             edges, inner = range(first, run.stop + 1, stride), first + run.period
             forbidden = sum(crossings.obstacles[edge] is not None for edge in edges)
-            shared = self._shared_modules(inner)
-            return forbidden, crossings.added[inner], crossings.bytes[inner], -len(edges), shared
+            crossing = crossings.added[inner], crossings.bytes[inner]
+            is_checkpoint = bool(self._inner[first])
+            return forbidden, not is_checkpoint, crossing, -len(edges), self._shared_modules(inner)
 
         first = min(range(run.start, run.start + run.period), key=rank)
         edges = list(range(first, run.stop + 1, stride))
-        is_lean = crossings.added[first + run.period] <= MOST_ADDED_SHARE * together * saved
-        if not (is_lean or self._handover.gradient_bytes(0, end) >= held[end]):
-            reason = (
-                "backward could not rebuild a block's result across a cut, so more would be saved"
-            )
+        if reason := self._harm(first, first + stride, saves_inputs=bool(inside)):
             self._remark(self._steps[first + run.period - 1], reason, applied=False)
             return []
         obstacles = dict.fromkeys(filter(None, (crossings.obstacles[edge] for edge in edges)))
         for obstacle in obstacles:
             self._remark(obstacle.node, f"no cut between blocks: {obstacle.reason}", applied=False)
         return [edge for edge in edges if crossings.obstacles[edge] is None and len(edges) > 1]
+
+    def _harm(self, start: int, stop: int, *, saves_inputs: bool) -> str | None:
+        """Why segments like this one would raise the peak, if they would."""
+        handover, stop = self._handover, min(stop, len(self._steps))
+        held, gradients = handover.held, handover.gradient_bytes(0, len(self._steps))
+        added = 0 if saves_inputs else self._crossings.added[stop]
+        if gradients < held[-1] and added > MOST_ADDED_SHARE * (held[stop] - held[start]):
+            return (
+                "backward could not rebuild a block's result across a cut, so more would be saved"
+            )
+        twice = handover.summed_twice(start, stop)
+        if gradients + twice > held[-1] and twice > max(self._least_bytes, MOST_RISE * gradients):
+            return "the blocks share their weights, whose gradients a cut would hold twice"
+        return None
 
     def _shared_modules(self, cut: int) -> int:
         """How many modules' calls a cut would fall inside."""
