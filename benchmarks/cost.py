@@ -1,12 +1,10 @@
-"""What compiling costs beside stock Inductor, how pass time grows, and whether memory does."""
+"""What compiling costs beside stock Inductor, how it grows with depth, and whether memory does."""
 
 import argparse
-import gc
 import os
 import resource
 import statistics
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -59,26 +57,16 @@ def small_gpt2(layers: int):
     return language_model(hf.GPT2LMHeadModel(config), batch=8, length=64)
 
 
-def pass_seconds(layers: int) -> float:
-    import fxpasses  # Not above, where it would escape the timing of a first step.
-
-    seconds, call = [], fxpasses.Pass.__call__
-
-    def timed(*args: object) -> object:
-        gc.disable()  # A collection's time depends on the whole heap, not on the pass.
-        start = time.perf_counter()
-        result = call(*args)
-        seconds.append(time.perf_counter() - start)
-        gc.enable()
-        return result
-
-    fxpasses.Pass.__call__ = timed
-    for depth in (1, layers):  # The first compile imports and warms up.
-        seconds.clear()
-        function, args, _ = small_gpt2(depth)
-        torch.compiler.reset()
-        fxpasses.explain(function, args)
-    return sum(seconds)
+def first_step_at(layers: int) -> float:
+    """With the cache off."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    function, args, _ = small_gpt2(layers)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        start = processor_seconds()
+        with torch.compiler.config.patch(force_disable_caches=True):
+            torch.compile(function, backend="fxpasses")(*args)[0].backward()
+        return processor_seconds() - start
 
 
 def growth(steps: int) -> float:
@@ -105,8 +93,8 @@ def main() -> None:
         headers = ["Model", "Stock cold, s", "Cold ratio", "Stock warm, s", "Warm ratio"]
         print(tabulate(rows, headers, tablefmt="github", floatfmt=".2f"))
     elif options.what == "depth":
-        few, many = (in_new_process(pass_seconds, layers) for layers in (4, 40))
-        print(f"Passes: {few:.2f} s for 4 layers, {many:.2f} s for 40: {many / few:.1f} times")
+        few, many = (in_new_process(first_step_at, layers) for layers in (12, 48))
+        print(f"First step: {few:.0f} s for 12 layers, {many:.0f} s for 48: {many / few:.2f} times")
     else:
         print(f"From step 100 to step 1,000 the peak grew by {growth(1000):.1f} MiB")
 

@@ -39,19 +39,23 @@ class Job(NamedTuple):
     blocks: Sequence[nn.Module]  # What checkpointing repeats.
     classes: int  # A kernel on tensors this wide is part of the loss. 0 where the head is narrow.
     has_dropout: bool = False
+    accumulates: bool = False  # Whether a step finds the last one's gradients in `.grad`.
 
     def forward(self, function: Callable[..., Any]) -> torch.Tensor:
         out = function(*self.args)
         return out[0] if isinstance(out, tuple) else out
 
     def step(self, function: Callable[..., Any]) -> None:
-        """Leaves no gradient behind, so that the next step allocates its own."""
+        """Unless the job accumulates, the next step has to allocate its gradients anew."""
         self.forward(function).backward()
         self.drop_gradients()
 
     def drop_gradients(self) -> None:
         for leaf in self.leaves:
-            leaf.grad = None
+            if self.accumulates and leaf.grad is not None:
+                leaf.grad.zero_()
+            else:
+                leaf.grad = None
 
     def checkpointed(self, *args: torch.Tensor) -> Any:
         """`function`, with each block checkpointed for this call alone."""
@@ -96,6 +100,12 @@ def llama_8b_lora(size: Size) -> Job:
 
     lora = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
     return causal_job(peft.get_peft_model(llama_model(size), lora), 4, size(2048))
+
+
+def llama_8b_accumulating(size: Size) -> Job:
+    """All weights of Llama 3 8B, on 2048 tokens, with four times the layers and gradients kept."""
+    model = llama_model(size._replace(layers=4 * size.layers))
+    return causal_job(model, 1, size(2048))._replace(accumulates=True)
 
 
 def qwen_05b(size: Size) -> Job:
@@ -167,7 +177,7 @@ def head(rows: int, width: int, classes: int, size: Size) -> Job:
 
 
 HEADS = [(8192, 4096, 128256), (4608, 4096, 128256), (2048, 896, 151936)]
-MODELS = llama_8b_lora, llama_8b, qwen_05b, bert_large, vit_large, resnet_50
+MODELS = llama_8b_lora, llama_8b, llama_8b_accumulating, qwen_05b, bert_large, vit_large, resnet_50
 JOBS: dict[str, Callable[[Size], Job]] = {
     **{"head_{}x{}x{}".format(*shape): functools.partial(head, *shape) for shape in HEADS},
     **{model.__name__: model for model in MODELS},

@@ -12,7 +12,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def output_of(name, capsys, *argv):
-    with mock.patch.object(sys, "argv", [name, *argv]):
+    with mock.patch.multiple(sys, argv=[name, *argv], path=[str(EXAMPLES), *sys.path]):
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     return capsys.readouterr().out
 
@@ -56,6 +56,14 @@ def test_trainer_lora(cpu_only, capsys):
     assert ours == pytest.approx(eager, abs=1e-4)
     assert ours[-1] < ours[0]
     assert shares_saved(output)[0] < 30
+
+
+def test_optimizer_in_backward(cpu_only, capsys):
+    lines = output_of("optimizer_in_backward.py", capsys, "--compiler", "eager").splitlines()
+    (gradients,), eager, ours = ([*map(float, re.findall(r"\d+\.\d+", n))] for n in lines[-3:])
+    assert ours[0] < min(eager[0], gradients)
+    assert ours[1:] == pytest.approx(eager[1:], rel=1e-4)
+    assert ours[2] < ours[1]
 
 
 def test_distributed(cpu_only):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -36,9 +36,14 @@ def revise_output_strides(graph_module: GraphModule, index: int, value: torch.Te
         noted[index] = value.stride()
 
 
+class Code(NamedTuple):
+    run: Callable[..., object]
+    accepts: Callable[[Sequence[int]], bool]  # The first matrix's shape.
+
+
 def compile_writing(
     function: Callable[..., object], args: Sequence[torch.Tensor], varying: Sequence[Sequence[bool]]
-) -> Callable[..., object]:
+) -> Code:
     """Code for a function of matrices that only writes to them, as its last steps.
 
     Where `varying` says so, a size may change from call to call together with the first matrix's.
@@ -64,7 +69,11 @@ def compile_writing(
         graph_module.recompile()
         options = {"is_inference": True, "cudagraphs": load("BoxedBool")(False)}
         compiled = load("compile_fx_inner")(graph_module, inputs, **options)
-    return lambda *tensors: compiled([*tensors[0].shape, *tensors])
+    guards = mode.shape_env.produce_guards_expression(list(lengths), ignore_static=False) or "True"
+    return Code(
+        lambda *tensors: compiled([*tensors[0].shape, *tensors]),
+        functools.lru_cache(functools.partial(mode.shape_env.evaluate_guards_expression, guards)),
+    )
 
 
 def as_output_code(graph_module: GraphModule) -> Any:

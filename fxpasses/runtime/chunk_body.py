@@ -73,7 +73,7 @@ def uncompiled_body(program: Program) -> Body:
 @functools.cache
 def compiled_body(program: Program) -> Body:
     """It is compiled when it first runs, for chunks of any length."""
-    forms: dict[object, Body] = {}
+    forms: dict[object, list[_torch.inductor.Code]] = {}
 
     def run(*args: Tensor) -> object:
         rows, classes = args[0].shape
@@ -84,17 +84,18 @@ def compiled_body(program: Program) -> Body:
             [n != 1 and (not dim or program.by_classes) for dim, n in enumerate(t.shape)]
             for t in args
         ]
-        key = tuple(map(_form, args, varying))
-        if key not in forms:
-            forms[key] = _torch.inductor.compile_writing(uncompiled_body(program), args, varying)
-        return forms[key](*args)
+        known = forms.setdefault(tuple(map(_form, args, varying)), [])
+        code = next((code for code in known if code.accepts(args[0].shape)), None)
+        if code is None:
+            code = _torch.inductor.compile_writing(uncompiled_body(program), args, varying)
+            known.append(code)
+        return code.run(*args)
 
     return run
 
 
 def _form(tensor: Tensor, varying: Sequence[bool]) -> object:
-    """All that generated code takes for granted."""
+    """What generated code takes for granted, beside its guards."""
     sizes = tuple(None if v else n for v, n in zip(varying, tensor.shape, strict=True))
-    steps = [(n, step) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n != 1]
-    is_huge = sum(n * step for n, step in steps) >= 2**31
-    return sizes, tuple(step for _, step in steps), is_huge, tensor.device, tensor.dtype
+    steps = tuple(step for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n != 1)
+    return sizes, steps, tensor.device, tensor.dtype

@@ -39,7 +39,9 @@ def _in_chunks(
     buffers = []
     for kind in loop.buffers:
         height, width = (rows, length) if loop.by_classes else (length, kind.width(widths))
-        buffers.append(lefts[0].new_empty((height, aligned(width)), dtype=kind.dtype)[:, :width])
+        # Code for a matrix without gaps would serve no narrower last chunk.
+        shape = height, aligned(width + loop.by_classes)
+        buffers.append(lefts[0].new_empty(shape, dtype=kind.dtype)[:, :width])
     body = (compiled_body if loop.is_compiled else uncompiled_body)(loop)
     end = widths[0] if loop.by_classes else rows
     for start in range(0, end, length):

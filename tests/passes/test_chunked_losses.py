@@ -11,6 +11,7 @@ import fxpasses
 from benchmarks import loss_functions
 from benchmarks.loss_functions import cross_entropy, preference, scores_of
 from benchmarks.measure import memory
+from fxpasses import _torch
 from fxpasses.memory.device import constants_for
 
 from ..helpers import assert_same_step, check_backend, remarks, step
@@ -189,6 +190,23 @@ def test_bfloat16_is_as_close_to_float64_as_eager(name, length, compiler):
     assert remarks(backend.report, NAME)
     for actual, peer, expected in zip(ours, eager, exact, strict=True):
         assert (actual - expected).norm() <= 1.02 * (peer - expected).norm()
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_body_is_compiled_once_for_all_lengths(dtype, monkeypatch):
+    compile_writing, compiled_bodies = _torch.inductor.compile_writing, []
+
+    def counting(*args):
+        compiled_bodies.append(args[0])
+        return compile_writing(*args)
+
+    monkeypatch.setattr(_torch.inductor, "compile_writing", counting)
+    function = torch.compile(preference, backend="fxpasses", dynamic=True)
+    for length in (40, 33, 51):
+        args = problem(length=length, classes=1216, width=64, dtype=dtype)
+        assert_same_step(function, preference, args, 1e-4 if dtype == torch.float32 else 3e-2)
+    assert len(compiled_bodies) == len(set(compiled_bodies)) == 2
 
 
 def test_a_second_loss_on_returned_logits():
