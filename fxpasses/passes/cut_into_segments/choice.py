@@ -17,6 +17,8 @@ from .repeats import Run, longest_run
 # Repeats are cut if that spares compiling this many steps, or hands over this share of the peak.
 FEWEST_REPEATED_STEPS = 64
 LEAST_SHARE_OF_REPEATS = 0.1
+# A graph with twice as many steps may have several shorter runs, as a network of stages has.
+FEWEST_IN_A_STAGE = 16
 # A segment's call costs as much as a few kernels, so it has this many steps, or large tensors.
 FEWEST_STEPS = 24
 # Unless gradients make the peak, a cut may add this share to what its block saves.
@@ -51,7 +53,7 @@ class Choice:
 
     def _cut_repeats(self, start: int, stop: int) -> None:
         run = longest_run(self._calls, start, stop)
-        if run is None or not self._is_worth_cutting(run):
+        if run is None or not self._is_worth_cutting(run, is_nested=start in self._repeats):
             return
         edges = self._edges(run)
         cuts = [edge for edge in edges if start < edge < stop]
@@ -65,13 +67,17 @@ class Choice:
         """What the checkpoints of one block hold."""
         return [node for steps in self._inner[run.start : run.start + run.period] for node in steps]
 
-    def _is_worth_cutting(self, run: Run) -> bool:
+    def _is_worth_cutting(self, run: Run, *, is_nested: bool) -> bool:
         gradients = self._handover.gradient_bytes(run.stop - run.repeated, run.stop)
         is_large = gradients >= max(self._least_bytes, LEAST_SHARE_OF_REPEATS * self._peak)
         # In one graph, Inductor fuses the loops of several checkpoints and so rebuilds all at once.
         is_rebuilt = made_by(self._inside(run)) >= self._least_bytes
         steps = run.repeated + run.repeated // run.period * len(self._inside(run))
-        return is_large or is_rebuilt or steps >= FEWEST_REPEATED_STEPS
+        is_stage = len(self._steps) >= 2 * FEWEST_REPEATED_STEPS and not is_nested
+        fewest = (
+            min(FEWEST_IN_A_STAGE, FEWEST_REPEATED_STEPS) if is_stage else FEWEST_REPEATED_STEPS
+        )
+        return is_large or is_rebuilt or steps >= fewest
 
     def _edges(self, run: Run) -> list[int]:
         """Where the run's segments start, and where the last ends. Empty if it stays whole."""
