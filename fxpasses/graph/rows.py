@@ -75,6 +75,12 @@ def are_equal(first: Any, second: Any) -> bool:
     return bool(_torch.statically_known_true(first == second))
 
 
+def has_shape(node: Node, shape: Sequence[Any]) -> bool:
+    if tensor_of(node) is None or len(shape_of(node)) != len(shape):
+        return False
+    return all(map(are_equal, shape_of(node), shape))
+
+
 def whole(node: Node, layout: Layout) -> Use:
     return Use(node, layout, shape_of(node))
 
@@ -172,7 +178,7 @@ def _permute(node: Node, layout: Layout) -> Reading | None:
 
 def _slice(node: Node, layout: Layout) -> Reading | None:
     source, dim = node.all_input_nodes[0], dimension_of(node)
-    if all(map(are_equal, shape_of(source), shape_of(node))):
+    if has_shape(source, shape_of(node)):
         return Reading(Work.NOTHING, [whole(source, layout)])
     if dim != layout.classes and layout.cuts[-1:] == (_cut(node, layout.classes),):
         return Reading(Work.NOTHING, [whole(source, layout._replace(cuts=layout.cuts[:-1]))])
@@ -182,7 +188,7 @@ def _slice(node: Node, layout: Layout) -> Reading | None:
 def _slice_scatter(node: Node, layout: Layout) -> Reading | None:
     base, part = node.args[:2]
     assert isinstance(base, Node) and isinstance(part, Node)
-    if all(map(are_equal, shape_of(part), shape_of(node))):
+    if has_shape(part, shape_of(node)):
         return Reading(Work.NOTHING, [whole(part, layout)])
     if dimension_of(node) == layout.classes:
         return _along_classes(node, layout)

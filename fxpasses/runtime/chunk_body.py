@@ -1,5 +1,6 @@
 """What a loop over chunks computes. It travels as text, so that Inductor's caches can store it."""
 
+import base64
 import functools
 import json
 import math
@@ -52,12 +53,13 @@ class Program(NamedTuple):
         return tail.sums_rows != self.by_classes
 
     def text(self) -> str:
-        return json.dumps(self)
+        # Inductor's C++ wrapper does not escape a string.
+        return base64.b64encode(json.dumps(self).encode()).decode()
 
     @staticmethod
     @functools.cache
     def parse(text: str) -> "Program":
-        source, buffers, results, tails, *settings = json.loads(text)
+        source, buffers, results, tails, *settings = json.loads(base64.b64decode(text))
         columns = (tuple(Columns(*each) for each in group) for group in (buffers, results))
         return Program(source, *columns, tuple(Tail(*each) for each in tails), *settings)  # type: ignore[call-arg, arg-type]
 

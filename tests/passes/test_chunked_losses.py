@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from torch._dynamo import compiled_autograd
 from torch.utils.checkpoint import checkpoint
 
 import fxpasses
@@ -14,7 +15,7 @@ from benchmarks.measure import memory
 from fxpasses import _torch
 from fxpasses.memory.device import constants_for
 
-from ..helpers import assert_same_step, check_backend, remarks, step
+from ..helpers import assert_same_step, autograd_nodes, check_backend, export, remarks, step
 
 NAME = "ChunkCrossEntropy"
 BATCH, LENGTH, WIDTH, CLASSES = 4, 24, 8, 1001
@@ -217,6 +218,29 @@ def test_a_second_loss_on_returned_logits():
     report = check_backend(model, problem())
     assert remarks(report, NAME)
     assert "return the loss alone" in remarks(report, NAME, applied=False)[0].reason
+
+
+def test_a_returned_layer_of_an_mlp_keeps_its_gradient_in_the_graph():
+    def model(hidden, weight, _):
+        wide = F.linear(hidden, weight)
+        return wide.relu() @ weight, wide
+
+    outputs = torch.compile(model, backend=fxpasses.Backend(compiler="eager"))(*problem())
+    assert not any("Attach" in name for name in autograd_nodes(outputs[1]))
+
+
+def test_an_exported_program_that_is_then_compiled():
+    args = problem(dtype=torch.float64)
+    assert remarks(check_backend(export(loss_functions.plain, args).module(), args), NAME)
+
+
+def test_compiled_autograd_runs_the_loop_of_backward():
+    args = problem()
+    expected = torch.autograd.grad(preference(*args), args[:2])
+    loss = torch.compile(preference, backend=fxpasses.Backend(compiler="eager"))(*args)
+    with compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    torch.testing.assert_close([leaf.grad for leaf in args[:2]], expected)
 
 
 def language_model(name):

@@ -13,6 +13,7 @@ from ...memory.device import constants_for
 
 aten = torch.ops.aten
 
+PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}
 # A head's result is at least this many times as wide as its input.
 LEAST_WIDENING = 2
 BEYOND_AN_MLP = 5  # Where it cannot be seen what reads the result.
@@ -38,7 +39,7 @@ def has_one_weight(product: Node) -> bool:
 
 def find_heads(forward: Collection[Node]) -> list[Node]:
     """The matmuls with a wide result that no other matmul reads, as one does inside an MLP."""
-    products = (n for n in forward if packet_of(n) in (aten.mm, aten.addmm, aten.bmm))
+    products = (n for n in forward if n.target in PRODUCTS)
     wide = [n for n in products if widens(value_of(n.args[-2]), value_of(n)) and has_one_weight(n)]
     return sorted(node for node in wide if not _feeds_matmul(node, forward))
 
@@ -53,8 +54,14 @@ def wide_from(head: Node, among: Collection[Node]) -> list[Node]:
 
 
 def _feeds_matmul(head: Node, forward: Collection[Node]) -> bool:
-    readers = (user for node in wide_from(head, forward) for user in data_users(node))
-    return any(user in forward and _is_costly(user) for user in readers)
+    readers = [n for node in wide_from(head, forward) for n in data_users(node) if n in forward]
+    # A custom kernel may be attention, or a loss.
+    may_hide_one = not widens(value_of(head.args[-2]), value_of(head), BEYOND_AN_MLP)
+    return any(_is_costly(node) or (may_hide_one and _is_opaque(node)) for node in readers)
+
+
+def _is_opaque(node: Node) -> bool:
+    return getattr(node.target, "namespace", "aten") not in ("aten", "prims")
 
 
 def _is_costly(node: Node) -> bool:

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from ... import _torch
 from ...graph.builder import Builder
-from ...graph.nodes import CASTS, is_collective, is_random, nbytes, value_of
+from ...graph.nodes import CASTS, is_collective, is_random, nbytes, reads_only_metadata, value_of
 from ...graph.rows import Layout, Use, shape_of, whole
 from ...graph.storage import is_view, readers_of
 from ...memory.chunking import SHARE, sum_dtype
@@ -43,7 +43,7 @@ def outline(graph: Graph, heads: Collection[Node], *, is_compiled: bool) -> list
         old.replace_all_uses_with(new)
     # A view may stay, of logits that the loop returns.
     wide = [n for n, member in regions.members.items() if member.is_wide and not is_view(n)]
-    _forget_shapes(graph)
+    _forget_shapes(graph, regions.members)
     _torch.sort_topologically(graph)
     graph.eliminate_dead_code()
     alive = set(graph.nodes)
@@ -125,13 +125,13 @@ def _results(call: Node, loop: Loop, regions: Regions) -> dict[Node, Node]:
     return found
 
 
-def _forget_shapes(graph: Graph) -> None:
+def _forget_shapes(graph: Graph, members: Collection[Node]) -> None:
     """Nothing is to be computed for the sake of its shape alone."""
-    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
-        is_computed = node.all_input_nodes[0].op != "placeholder"
-        found = Builder(node).from_inputs([value_of(node)]) if is_computed else None
-        if found is not None:
-            node.replace_all_uses_with(found[0])
+    for node in [n for member in members for n in member.users if reads_only_metadata(n)]:
+        if isinstance(value_of(node), torch.SymInt):
+            node.replace_all_uses_with(*Builder(node).lengths([value_of(node)]))
+        if not node.users:
+            graph.erase_node(node)
 
 
 def _with_effects(graph: Graph) -> list[Node]:

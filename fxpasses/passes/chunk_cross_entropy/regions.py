@@ -15,6 +15,7 @@ from ...graph.rows import (
     Reading,
     Use,
     are_equal,
+    has_shape,
     possible_layouts,
     reading,
     shape_of,
@@ -110,7 +111,7 @@ class Regions:
         call = arguments(head)
         is_plain = (call.get("alpha", 1), call.get("beta", 1)) == (1, 1)
         has_bias = head.target is aten.addmm.default
-        if not is_plain or (has_bias and shape_of(call["self"])[:-1] != ()):
+        if not is_plain or (has_bias and not has_shape(call["self"], shape_of(head)[1:])):
             raise Refusal([head], head, "the head's bias is not one for each class")
         if wide := self._wide_operands(head):
             raise Refusal([head], wide[0], "another head reads its result")

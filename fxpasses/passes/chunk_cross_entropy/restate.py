@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, Node
 
 from ...graph.builder import Builder, erase_unused
-from ...graph.nodes import arguments, example_sizes, tensor_of, value_of
-from ...graph.rows import END, Layout, are_equal, dimension_of, shape_of
+from ...graph.nodes import arguments, example_sizes, value_of
+from ...graph.rows import END, Layout, are_equal, dimension_of, has_shape, shape_of
 from ...graph.storage import view_root
 from ...memory.chunking import sum_dtype
 from .heads import NARROWING, elements_of, has_one_weight
@@ -90,7 +90,7 @@ def _scatter(build: Builder, node: Node) -> Node | None:
     assert isinstance(index, Node)
     shape = [1 if i == dim else size for i, size in enumerate(shape_of(node))]
     operands = [each for each in (index, given) if isinstance(each, Node)]
-    if dim is None or not all(_has_shape(each, shape) for each in operands):
+    if dim is None or not all(has_shape(each, shape) for each in operands):
         return None
     if not isinstance(given, Node):
         like = value_of(node)
@@ -100,12 +100,6 @@ def _scatter(build: Builder, node: Node) -> Node | None:
     return build.call(aten.where.self, _is_at(build, index, dim, shape_of(node)), given, base)
 
 
-def _has_shape(node: Node, shape: Sequence[Any]) -> bool:
-    if tensor_of(node) is None or len(shape_of(node)) != len(shape):
-        return False
-    return all(map(are_equal, shape_of(node), shape))
-
-
 def _class_of_each_row(build: Builder, node: Node) -> Node | None:
     """For `matrix[arange(rows), classes]`, the classes as a column."""
     shape, indices = shape_of(node.all_input_nodes[0]), arguments(node)["indices"]
@@ -113,7 +107,7 @@ def _class_of_each_row(build: Builder, node: Node) -> Node | None:
         return None
     rows, classes = indices
     counts = rows.target is prims.iota.default and (rows.kwargs["start"], rows.kwargs["step"])
-    if counts != (0, 1) or not all(_has_shape(index, shape[:1]) for index in indices):
+    if counts != (0, 1) or not all(has_shape(index, shape[:1]) for index in indices):
         return None
     column = build.call(aten.unsqueeze.default, build.cast(classes, torch.int64), 1)
     from_end = build.call(aten.add.Tensor, column, *build.lengths(shape[1:]))
@@ -128,7 +122,7 @@ def _index(build: Builder, node: Node) -> Node | None:
 
 def _index_put(build: Builder, node: Node) -> Node | None:
     call, shape = arguments(node), shape_of(node)
-    column = _has_shape(call["values"], shape[:1]) and _class_of_each_row(build, node)
+    column = has_shape(call["values"], shape[:1]) and _class_of_each_row(build, node)
     if not column:
         return None
     given = build.call(aten.unsqueeze.default, call["values"], 1)

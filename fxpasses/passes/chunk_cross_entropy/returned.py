@@ -1,7 +1,6 @@
 """Logits that are returned beside their loss."""
 
 import operator
-from collections.abc import Collection
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -11,9 +10,10 @@ from ...graph.builder import Builder, reroute
 from ...graph.effects import effects_of
 from ...graph.nodes import data_users, outputs, tensor_of, torch_name, value_of
 from ...graph.storage import storages_of
+from ...memory.handover import COSTLY
 from ...pipeline import TracedContext, TracedPass
 from ...runtime.returned_logits import ReturnedLogits
-from .heads import widens
+from .heads import wide_from, widens
 
 ELEMENTWISE = {"add", "sub", "mul", "div", "tanh", "float", "to", "contiguous"}
 OPERATORS = {operator.add, operator.sub, operator.mul, operator.truediv}
@@ -65,9 +65,13 @@ def _chain_to_heads(logits: Node) -> list[Node] | None:
     return sorted(chain)
 
 
-def _feeds_loss(chain: Collection[Node]) -> bool:
-    users = (user for node in chain for user in data_users(node))
-    return any(user not in chain and _has_gradient(user) for user in users)
+def _feeds_loss(chain: list[Node]) -> bool:
+    """Whether they are reduced to something with a gradient, and not by a matmul."""
+    wide = wide_from(chain[0], set(chain[0].graph.nodes))
+    readers = [user for node in wide for user in data_users(node)]
+    if any(torch_name(node) in COSTLY or node.target is operator.matmul for node in readers):
+        return False
+    return any(node not in wide and _has_gradient(node) for node in readers)
 
 
 def _can_repeat(chain: list[Node]) -> bool:
