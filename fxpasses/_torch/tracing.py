@@ -71,5 +71,13 @@ def user_output_indices(graph: torch.fx.Graph) -> list[int | None]:
     return [d.idx if isinstance(d, load("PlainAOTOutput")) else None for d in descriptions]
 
 
+def restore_descriptions(forward: torch.fx.Graph, joint: torch.fx.Graph, num_outputs: int) -> None:
+    """The partitioner drops those of forward's outputs when it repeats a random operator."""
+    known, output = joint.output_node().meta.get("desc"), forward.output_node()
+    if known and "desc" not in output.meta:
+        saved = len(load("pytree").tree_leaves(output.args)) - num_outputs
+        output.meta["desc"] = [*known[:num_outputs], *[None] * saved]
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1

@@ -41,7 +41,9 @@ class Stages:
 
     def partition(self, joint: GraphModule, inputs: Any, **options: Any) -> Pair:
         def split(partitioner: Callable[..., Pair], graph_module: GraphModule) -> Pair:
-            return partitioner(graph_module, inputs, **options)
+            pair = partitioner(graph_module, inputs, **options)
+            _torch.tracing.restore_descriptions(pair[0].graph, graph_module.graph, num_outputs)
+            return pair
 
         num_outputs = options["num_fwd_outputs"]
         weights = options.get("static_lifetime_input_indices") or ()

@@ -273,6 +273,20 @@ def test_small_graphs_and_inference_stay_whole_and_the_pass_can_be_left_out(monk
     assert segments_behind(compiled(model)(*args)) == 1
 
 
+def test_a_segments_result_counts_once_when_attention_is_repeated(device, monkeypatch):
+    monkeypatch.setattr(constants_for(torch.device(device)), "most_attention_share", 1)
+
+    def attend(block, x, _):
+        heads = block.up(x).view(1, -1, 2, WIDTH).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+        return x + block.down(mixed.reshape(len(x), -1))
+
+    report = check_backend(Deep(each(attend)), rows(64))
+    output = 64 * WIDTH * 4
+    assert remarks(report, NAME)
+    assert report.graphs[0].live_after.forward[-1] <= report.held_bytes_after + 2 * output
+
+
 def test_the_report_reads_as_one_model():
     model, args = Deep(depth=6), rows()
     report = check_backend(model, args)
