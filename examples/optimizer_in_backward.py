@@ -12,7 +12,7 @@ import fxpasses
 
 
 def step_in_backward(model: nn.Module) -> None:
-    optimizers = {weight: torch.optim.SGD([weight], lr=0.05) for weight in model.parameters()}
+    optimizers = {weight: torch.optim.SGD([weight], lr=0.005) for weight in model.parameters()}
 
     def step(weight: torch.Tensor) -> None:
         optimizers[weight].step()

@@ -21,6 +21,10 @@ def example_size(size: Any) -> int:
     return int(expression.xreplace({s: known.get(s, 1021) for s in expression.free_symbols}))
 
 
+def depends_on_data(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.hint is None
+
+
 def expression(size: Any) -> Any:
     """A form of the size that can be hashed and compared, and adds no guard."""
     return size.node.expr if isinstance(size, torch.SymInt) else size

@@ -172,6 +172,8 @@ class Lowering:
         for operation in (node, *traits.constants):
             operations |= 1 << self._bits.setdefault(operation, len(self._bits))
         for operand in traits.operands:
+            if node.target is not aten.cat.default and self._is_slow_to_repeat(operand, node):
+                self.stored(operand)
             source = self._expression(operand)
             in_step = operand in traits.in_step
             for buffer, is_in_step in source.reads.items():
@@ -213,6 +215,13 @@ class Lowering:
         if keeps_order:
             return expression
         return expression._replace(reads=dict.fromkeys(expression.reads, False))
+
+    def _is_slow_to_repeat(self, operand: Node, reader: Node) -> bool:
+        """Whether the reader broadcasts an expression that Inductor would rather compute once."""
+        base, _ = self._views.get(operand, (operand, True))
+        is_slow = base in self._expressions and self._expressions[base].is_transcendental
+        is_broadcast = is_slow and 2 * traits_of(base).elements <= traits_of(reader).iterations
+        return is_broadcast and self._constants.stores_transcendentals
 
     def _is_worth_storing(self, node: Node, readers: int) -> bool:
         expression = self._expressions.get(self._views.get(node, (node,))[0])

@@ -141,8 +141,8 @@ def compile_only(function, args):
     return backend.report
 
 
-@pytest.mark.parametrize(("rows", "is_chunked"), [(4608, False), (65536, True)])
-def test_an_8b_models_trained_head_is_chunked_only_if_the_peak_falls(rows, is_chunked):
+@pytest.mark.parametrize(("rows", "most_of_stock"), [(4608, 0.65), (65536, 0.5)])
+def test_chunks_lower_the_peak_of_an_8b_models_trained_head(rows, most_of_stock):
     def loss(hidden, weight, labels):
         return F.cross_entropy(F.linear(hidden, weight).float(), labels)
 
@@ -151,6 +151,5 @@ def test_an_8b_models_trained_head_is_chunked_only_if_the_peak_falls(rows, is_ch
         torch.empty(n, 4096, dtype=torch.bfloat16, requires_grad=True) for n in (rows, 128256)
     ]
     report = compile_only(loss, (*operands, torch.zeros(rows, dtype=torch.int64)))
-    (remark,) = remarks(report, "ChunkCrossEntropy", applied=is_chunked)
-    assert is_chunked or "would raise the peak" in remark.reason
-    assert report.peak_bytes_after <= report.peak_bytes_before * (0.5 if is_chunked else 1)
+    assert remarks(report, "ChunkCrossEntropy", applied=True)
+    assert report.peak_bytes_after <= report.peak_bytes_before * most_of_stock

@@ -79,7 +79,10 @@ class PackSavedTensors(SplitPass):
                 self.remark(root, "it is an output too, so it stays alive", applied=False)
                 continue
             build = Builder(min(placeholder.users, key=lambda n: position.get(n, -1)), placeholder)
-            size = build.from_inputs(value_of(node).shape)
+            shape = value_of(node).shape
+            size = (
+                None if any(map(_torch.sizes.depends_on_data, shape)) else build.from_inputs(shape)
+            )
             if size is None or nbytes(value_of(node)) > nbytes(value_of(root)):
                 self.remark(root, "its size depends on data, or it is expanded", applied=False)
                 continue
