@@ -15,6 +15,8 @@ from .measure import in_new_process, memory, time_ratios
 from .table import Table
 
 BATCH, LENGTH, WIDTH, CLASSES = 4, 512, 256, 32000
+# With its own threshold of 8 it would leave a head of this size whole.
+AUTO_CHUNKER = {"auto_chunker.enable": True, "auto_chunker.amplify_ratio_threshold": 2}
 
 
 def pytorchs_own(hidden, weight, ids):
@@ -33,7 +35,7 @@ def variants(name: str) -> dict[str, Callable[..., Any]]:
     found = {
         "stock": torch.compile(loss),
         "fxpasses": torch.compile(loss, backend="fxpasses"),
-        "`auto_chunker`": torch.compile(loss, options={"auto_chunker.enable": True}),
+        "`auto_chunker`": torch.compile(loss, options=AUTO_CHUNKER),
     }
     if name == "plain" and hasattr(F, "linear_cross_entropy"):
         found["`F.linear_cross_entropy`"] = pytorchs_own
@@ -68,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("losses", nargs="*", help=f"any of {', '.join(LOSSES)}")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     if unknown := set(options.losses) - set(LOSSES):
         parser.error(f"unknown losses {sorted(unknown)}; choose from {', '.join(LOSSES)}")
