@@ -12,6 +12,8 @@ SHARE = 0.22
 MOST_ELEMENTS = 2**30
 # Tensor cores want each row of a matrix to start at a multiple of this many elements.
 ROW_ALIGNMENT = 64
+# The share of the rows in a short chunk. Below the fewest, a matmul mostly waits for its weight.
+SHORT_SHARE, FEWEST_ROWS = 0.05, 48
 
 
 class Extent(NamedTuple):
@@ -32,6 +34,17 @@ def chunk_length(extent: Extent, constants: Constants, *, by_classes: bool) -> i
     longest = max(1, longest // step * step)
     count = max(1, -(-length // longest))
     return max(1, min(length, aligned(-(-length // count), step)))
+
+
+def short_length(extent: Extent, constants: Constants) -> int | None:
+    """For chunks that add to no total, as with a frozen head. None if the usual ones are small."""
+    usual = chunk_length(extent, constants, by_classes=False)
+    is_large = usual * extent.across * extent.buffers > constants.smallest_logits_bytes
+    short = FEWEST_ROWS
+    # Each length is a stride too, and so compiles anew. Doubling keeps them few.
+    while 2 * short <= SHORT_SHARE * extent.length:
+        short *= 2
+    return short if constants.has_short_chunks and is_large and short < usual else None
 
 
 def aligned(length: int, step: int = ROW_ALIGNMENT) -> int:

@@ -16,6 +16,8 @@ class Constants:
     # A chunk's length is a multiple of `chunk_alignment`. More rows than `most_rows` gain no time.
     chunk_alignment: int
     most_rows: int
+    # Whether a chunk that is laid out class by class may be short and still multiply fast.
+    has_short_chunks: bool
     # Saving one byte is worth passing over this many in one operator. Without such a price, equal
     # savings would tie, and backward could rebuild a residual stream from its very start.
     bytes_rebuilt_per_byte_saved: int
@@ -47,6 +49,7 @@ CPU = Constants(
     smallest_logits_bytes=8 * MIB,
     chunk_alignment=16,
     most_rows=384,
+    has_short_chunks=True,
     bytes_rebuilt_per_byte_saved=256,
     most_attention_share=0.03,
     smallest_packed_bytes=4096,
@@ -64,6 +67,7 @@ GPU = replace(
     CPU,
     chunk_alignment=128,
     most_rows=4096,
+    has_short_chunks=False,
     smallest_segment_bytes=32 * MIB,
     packs_masks_as_drawn=False,
     most_inlined_operations=30,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..graph.nodes import example_sizes
-from ..memory.chunking import Extent, aligned, chunk_length, sum_dtype
+from ..memory.chunking import Extent, aligned, chunk_length, short_length, sum_dtype
 from ..memory.device import constants_for
 from ..memory.operators import SCRATCH
 from .chunk_body import Program, Tail, compiled_body, uncompiled_body
@@ -31,7 +31,7 @@ def _in_chunks(
     are multiplied by the tails' factors. An input whose size is 1 is broadcast.
     """
     loop = Program.parse(program)
-    rows, length = len(lefts[0]), _chunk_length(loop, lefts, rights)
+    rows, (length, is_short) = len(lefts[0]), _chunking(loop, lefts, rights)
     widths = [right.size(1) for right in rights]
     results = [lefts[0].new_empty((rows, n.width(widths)), dtype=n.dtype) for n in loop.results]
     pairs = list(zip(loop.tails, factors, strict=True))
@@ -40,8 +40,8 @@ def _in_chunks(
     for kind in loop.buffers:
         height, width = (rows, length) if loop.by_classes else (length, kind.width(widths))
         # Code for a matrix without gaps would serve no narrower last chunk.
-        shape = height, aligned(width + loop.by_classes)
-        buffers.append(lefts[0].new_empty(shape, dtype=kind.dtype)[:, :width])
+        strides = (1, height) if is_short else (aligned(width + loop.by_classes), 1)
+        buffers.append(lefts[0].new_empty_strided((height, width), strides, dtype=kind.dtype))
     body = (compiled_body if loop.is_compiled else uncompiled_body)(loop)
     end = widths[0] if loop.by_classes else rows
     for start in range(0, end, length):
@@ -59,6 +59,8 @@ def _in_chunks(
             total = total.t() if tail.is_transposed else total
             if loop.adds_up(tail):
                 _add_product(total, block, factor[part], is_first=not start)
+            elif is_short:  # BLAS packs its right operand, which had better be the small one.
+                total[part] = (factor.t() @ block.t()).t()
             else:
                 torch.mm(block, factor, out=total[part])
     return [*results, *(total if end else total.zero_() for total in totals)]
@@ -104,9 +106,13 @@ def _extent(loop: Program, lefts: Sequence[Tensor], rights: Sequence[Tensor]) ->
     return Extent(length, across, lefts[0].element_size(), buffers)
 
 
-def _chunk_length(loop: Program, lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> int:
-    constants = constants_for(lefts[0].device)
-    return chunk_length(_extent(loop, lefts, rights), constants, by_classes=loop.by_classes)
+def _chunking(loop: Program, lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> tuple[int, bool]:
+    """A chunk's length, and whether it is short and so laid out class by class."""
+    extent, constants = _extent(loop, lefts, rights), constants_for(lefts[0].device)
+    is_independent = loop.tails and not loop.by_classes and not any(map(loop.adds_up, loop.tails))
+    if is_independent and (length := short_length(extent, constants)):
+        return length, True
+    return chunk_length(extent, constants, by_classes=loop.by_classes), False
 
 
 def _shapes(lefts: Sequence[Tensor], rights: Sequence[Tensor], *others: Any) -> list[Tensor]:
@@ -121,7 +127,7 @@ def _shapes(lefts: Sequence[Tensor], rights: Sequence[Tensor], *others: Any) -> 
 def _scratch(call: Mapping[str, Any]) -> int:
     loop, operands = Program.parse(call["program"]), (call["lefts"], call["rights"])
     extent = _extent(loop, *operands)
-    return _chunk_length(loop, *operands) * extent.across * extent.buffers
+    return _chunking(loop, *operands)[0] * extent.across * extent.buffers
 
 
 SCRATCH["fxpasses.in_chunks"] = _scratch

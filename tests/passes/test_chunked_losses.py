@@ -139,6 +139,20 @@ def test_a_frozen_head(name):
     assert_chunked(check_backend(loss, problem(trains_head=False), fullgraph=True), runs)
 
 
+@pytest.mark.parametrize(
+    ("name", "compiler"),
+    [
+        *((name, "eager") for name in ("plain", "for each token", "with_bias")),
+        pytest.param("preference", "inductor", marks=pytest.mark.inductor),
+    ],
+)
+def test_a_frozen_heads_chunks_are_shorter_on_a_cpu(name, compiler, device):
+    args = problem(trains_head=False, length=500)
+    report = check_backend(LOSSES[name][0], args, compiler=compiler, fullgraph=True)
+    share = 0.13 if device == "cpu" else 0.3
+    assert report.peak_bytes_after < share * BATCH * 500 * CLASSES * 4
+
+
 @pytest.mark.parametrize("name", ["smoothed", "preference", "distilled", "padded vocabulary"])
 def test_every_length_takes_one_graph(name):
     loss, runs, _ = LOSSES[name]
