@@ -21,6 +21,7 @@ from fxpasses.passes import chunk_cross_entropy
 from fxpasses.passes.cut_into_segments import choice
 
 from ..helpers import stock_backend
+from . import program_parts
 from .common import attempt, run_command_line
 from .program_parts import CLASSES, LAYERS, LOSSES, ROWS, WIDTH
 
@@ -179,7 +180,13 @@ def verdict(program, compiler):
         return "a second derivative that raises"
     stock, stock_error = attempt(observe, program, stock_backend(compiler))
     # With private copies of what it saves, eager gives the gradient of the forward that ran.
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+    # A checkpoint would still read its weights again.
+    with (
+        torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved),
+        mock.patch.object(
+            program_parts, "checkpoint", lambda block, x, **_: block(x)
+        ),
+    ):
         undisturbed, _ = attempt(observe, program)
     is_refused = stock_error and re.search(REFUSALS, stock_error)
     if is_refused and not error and not agree(ours, undisturbed, program):
