@@ -1,7 +1,7 @@
 """A graph's segments, told as one graph."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from torch.fx import Node
@@ -28,23 +28,28 @@ def relocation(compiled: Segment, equal: Segment) -> Callable[[Row], Row]:
     )
 
 
-def chained(parts: Sequence[tuple[Segment, Usage]]) -> Usage:
-    """A tensor that several segments save counts once, and so does a shared weight's gradient."""
+def chained(parts: Sequence[tuple[Segment, Usage]], *, as_one_graph: bool) -> Usage:
+    """A tensor that several segments save counts once, and so does a shared weight's gradient.
+
+    One graph, such as stock's, would also make once what each segment makes from the same inputs.
+    """
     saved: list[SavedTensor] = []
-    seen: set[Node] = set()
+    seen: set[Hashable] = set()
     halves = []
     last_reader = {node: segment for segment, _ in parts for node in segment.inputs}
     for segment, usage in parts:
         ports = {name: segment.outputs[i][0] for name, i in usage.outputs.items()}
         ports |= {name: segment.inputs[i] for name, i in usage.inputs.items()}
-        twice = 0
+        values: dict[str, Hashable] = {}
         for row in usage.saved:
-            node = ports.get(row.node)
-            if node in seen:
-                twice += row.nbytes
-            else:
-                saved.append(row)
-                seen.update([node] if node else [])
+            if row.node in ports:
+                values[row.node] = ports[row.node]
+            elif as_one_graph and row.node in usage.made_from:
+                inputs = frozenset(segment.inputs[i] for i in usage.made_from[row.node])
+                values[row.node] = row.source, row.shape, row.dtype, inputs
+        saved += [row for row in usage.saved if values.get(row.node) not in seen]
+        twice = sum(row.nbytes for row in usage.saved if values.get(row.node) in seen)
+        seen.update(values.values())
         if usage.live.forward:
             forward = [max(0, total - twice) for total in usage.live.forward]
             *backward, left = usage.live.backward

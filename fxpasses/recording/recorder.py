@@ -117,7 +117,8 @@ class Recorder(PassLog):
             self._fates |= {_identity(r): r.fate for rows in before for r in rows if r.fate != KEPT}
             saved = {segment.outputs[i][0] for i in part.saved_outputs if i is not None}
             self.saved_outputs += [i for i, node in enumerate(results) if node in saved]
-        self.stock, self.ours = chained(stock), chained(ours)
+        self.stock = chained(stock, as_one_graph=True)
+        self.ours = chained(ours, as_one_graph=False)
 
     def finish(self) -> GraphReport:
         return dataclasses.replace(

@@ -16,7 +16,7 @@ from ..graph.halves import (
 )
 from ..graph.listing import dtype_name, operation_name
 from ..graph.meta import WHY_SAVED
-from ..graph.nodes import example_sizes, input_index, nbytes, outputs, value_of
+from ..graph.nodes import example_sizes, input_index, is_random, nbytes, outputs, value_of
 from ..graph.segments import Boundary
 from ..graph.source import module_of, source_of
 from ..graph.storage import view_root, with_views
@@ -37,6 +37,8 @@ class Usage(NamedTuple):
     # By a tensor's name: its index among the traced graph's inputs, and among its outputs.
     inputs: Mapping[str, int] = {}
     outputs: Mapping[str, int] = {}
+    # By a saved tensor's name: the inputs that it is computed from, if nothing else decides it.
+    made_from: Mapping[str, Sequence[int]] = {}
 
 
 def usage_of(
@@ -67,7 +69,7 @@ def usage_of(
             copies.append(row_of(node, reader, "Inductor's channels-last copy of an input"))
     live = estimate(step)
     timeline = Timeline(thinned(live.forward), thinned(live.backward))
-    return Usage(saved, copies, timeline, *_ports(forward, step))
+    return Usage(saved, copies, timeline, *_ports(forward, step), _made_from(forward, saved))
 
 
 def _ports(forward: GraphModule, step: Step) -> tuple[dict[str, int], dict[str, int]]:
@@ -78,6 +80,17 @@ def _ports(forward: GraphModule, step: Step) -> tuple[dict[str, int], dict[str, 
         _torch.tracing.user_output_indices(forward.graph), outputs(forward.graph), strict=False
     )
     return inputs, {view_root(n).name: i for i, n in pairs if i is not None and isinstance(n, Node)}
+
+
+def _made_from(forward: GraphModule, saved: Sequence[SavedTensor]) -> dict[str, list[int]]:
+    unknown = -1
+    found: dict[str, set[int]] = {}
+    for node in forward.graph.nodes:
+        found[node.name] = set().union(*(found[each.name] for each in node.all_input_nodes))
+        if node.op == "placeholder" or is_random(node):
+            index = input_index(node) if node.op == "placeholder" else None
+            found[node.name].add(unknown if index is None else index)
+    return {row.node: sorted(found[row.node]) for row in saved if unknown not in found[row.node]}
 
 
 def saved_in_unsplit(graph_module: GraphModule) -> list[SavedTensor]:

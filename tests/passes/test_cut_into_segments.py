@@ -287,6 +287,20 @@ def test_a_segments_result_counts_once_when_attention_is_repeated(device, monkey
     assert report.graphs[0].live_after.forward[-1] <= report.held_bytes_after + 2 * output
 
 
+def test_stock_saves_a_mask_that_each_block_makes_only_once():
+    def body(blocks, x):
+        mask = x.detach() @ x.detach().t() > -1
+        for block in blocks:
+            heads = block(x)[None, None]
+            x = F.scaled_dot_product_attention(heads, heads, heads, attn_mask=mask)[0, 0]
+        return x
+
+    model, args = Deep(body, depth=8), rows(256)
+    cut, whole = (check_backend(model, args, passes=p) for p in (None, ["PruneSavedInputs"]))
+    assert remarks(cut, NAME)
+    assert cut.saved_bytes_before == pytest.approx(whole.saved_bytes_before, rel=0.05)
+
+
 def test_the_report_reads_as_one_model():
     model, args = Deep(depth=6), rows()
     report = check_backend(model, args)

@@ -183,9 +183,7 @@ def verdict(program, compiler):
     # A checkpoint would still read its weights again.
     with (
         torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved),
-        mock.patch.object(
-            program_parts, "checkpoint", lambda block, x, **_: block(x)
-        ),
+        mock.patch.object(program_parts, "checkpoint", lambda block, x, **_: block(x)),
     ):
         undisturbed, _ = attempt(observe, program)
     is_refused = stock_error and re.search(REFUSALS, stock_error)
