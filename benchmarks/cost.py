@@ -20,15 +20,19 @@ def processor_seconds() -> float:
     return sum(os.times()[:4])
 
 
+def seconds_to_start(function, args, backend: str) -> float:
+    start = processor_seconds()
+    out = torch.compile(function, backend=backend)(*args)
+    (out[0] if isinstance(out, tuple) else out).backward()
+    return processor_seconds() - start
+
+
 def first_step(name: str, backend: str, cache: str, core: int) -> float:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     os.sched_setaffinity(0, [core])
     torch.set_num_threads(1)
     function, args, _ = WORKLOADS[name]()
-    start = processor_seconds()
-    out = torch.compile(function, backend=backend)(*args)
-    (out[0] if isinstance(out, tuple) else out).backward()
-    return processor_seconds() - start
+    return seconds_to_start(function, args, backend)
 
 
 def start_times(name: str, warm_rounds: int) -> list[object]:
@@ -63,10 +67,8 @@ def first_step_at(layers: int) -> float:
     function, args, _ = small_gpt2(layers)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        start = processor_seconds()
         with torch.compiler.config.patch(force_disable_caches=True):
-            torch.compile(function, backend="fxpasses")(*args)[0].backward()
-        return processor_seconds() - start
+            return seconds_to_start(function, args, "fxpasses")
 
 
 def growth(steps: int) -> float:

@@ -36,36 +36,33 @@ class Handover:
         self.held = [0, *itertools.accumulate(made_by([node]) for node in steps)]
         uses: dict[Node, list[int]] = {}
         for position, step in enumerate(steps):
-            is_differentiated = any(tensor.requires_grad for tensor in tensors_in([step]))
-            for node in filter(
-                _is_trained_weight, step.all_input_nodes if is_differentiated else ()
-            ):
-                uses.setdefault(node, []).append(position)
+            if any(tensor.requires_grad for tensor in tensors_in([step])):
+                for node in filter(_is_trained_weight, step.all_input_nodes):
+                    uses.setdefault(node, []).append(position)
         # A gradient exists from the backward of its last use, and is whole after that of its first.
-        self.weights = [(found[0], found[-1], bytes_of(node)) for node, found in uses.items()]
-        self._uses = list(uses.values())
+        self.weights = [(found, bytes_of(node)) for node, found in uses.items()]
 
     def gradient_bytes(self, start: int, stop: int) -> int:
-        return sum(size for first, _, size in self.weights if start <= first < stop)
+        return sum(size for uses, size in self.weights if start <= uses[0] < stop)
 
     def summed_twice(self, start: int, stop: int) -> int:
         """What cutting these steps off adds to the gradients of weights that others use too.
 
         Autograd holds all their parts beside the totals. A whole graph adds them one by one.
         """
-        sizes = [n for first, last, n in self._used(start, stop) if first < start or last >= stop]
+        sizes = [
+            size
+            for uses, size in self.weights
+            if 0 < sum(start <= use < stop for use in uses) < len(uses)
+        ]
         return sum(sizes) - max(sizes, default=0)
-
-    def _used(self, start: int, stop: int) -> list[tuple[int, int, int]]:
-        pairs = zip(self.weights, self._uses, strict=True)
-        return [weight for weight, uses in pairs if any(start <= use < stop for use in uses)]
 
     def live(self, cuts: Sequence[int]) -> list[int]:
         """The bytes during each step's backward, when gradients accumulate. `cuts` are sorted."""
         starts, changes = [0, *cuts], [0] * len(self.held)
-        for first, last, size in self.weights:
-            changes[starts[bisect.bisect_right(starts, first) - 1]] += size
-            changes[last + 1] -= size
+        for uses, size in self.weights:
+            changes[starts[bisect.bisect_right(starts, uses[0]) - 1]] += size
+            changes[uses[-1] + 1] -= size
         return list(map(operator.add, self.held[1:], itertools.accumulate(changes)))
 
 

@@ -219,9 +219,11 @@ class Lowering:
     def _is_slow_to_repeat(self, operand: Node, reader: Node) -> bool:
         """Whether the reader broadcasts an expression that Inductor would rather compute once."""
         base, _ = self._views.get(operand, (operand, True))
-        is_slow = base in self._expressions and self._expressions[base].is_transcendental
-        is_broadcast = is_slow and 2 * traits_of(base).elements <= traits_of(reader).iterations
-        return is_broadcast and self._constants.stores_transcendentals
+        is_slow = base in self._expressions and self._is_slow(self._expressions[base])
+        return is_slow and 2 * traits_of(base).elements <= traits_of(reader).iterations
+
+    def _is_slow(self, expression: Expression) -> bool:
+        return expression.is_transcendental and self._constants.stores_transcendentals
 
     def _is_worth_storing(self, node: Node, readers: int) -> bool:
         expression = self._expressions.get(self._views.get(node, (node,))[0])
@@ -231,5 +233,4 @@ class Lowering:
         operations = expression.operations.bit_count() + reads
         if operations > constants.most_inlined_operations or reads > constants.most_inlined_reads:
             return True
-        is_slow = expression.is_transcendental and constants.stores_transcendentals
-        return readers > 1 and (is_slow or reads > MOST_SHARED_READS)
+        return readers > 1 and (self._is_slow(expression) or reads > MOST_SHARED_READS)

@@ -39,7 +39,8 @@ def _in_chunks(
     buffers = []
     for kind in loop.buffers:
         height, width = (rows, length) if loop.by_classes else (length, kind.width(widths))
-        # Code for a matrix without gaps would serve no narrower last chunk.
+        # Code for a matrix without gaps would serve no narrower last chunk. A short one has
+        # none, to stay small, so its last chunk compiles a second time.
         strides = (1, height) if is_short else (aligned(width + loop.by_classes), 1)
         buffers.append(lefts[0].new_empty_strided((height, width), strides, dtype=kind.dtype))
     body = (compiled_body if loop.is_compiled else uncompiled_body)(loop)

@@ -70,9 +70,10 @@ class Choice:
     def _is_worth_cutting(self, run: Run, *, is_nested: bool) -> bool:
         gradients = self._handover.gradient_bytes(run.stop - run.repeated, run.stop)
         is_large = gradients >= max(self._least_bytes, LEAST_SHARE_OF_REPEATS * self._peak)
+        inside = self._inside(run)
         # In one graph, Inductor fuses the loops of several checkpoints and so rebuilds all at once.
-        is_rebuilt = made_by(self._inside(run)) >= self._least_bytes
-        steps = run.repeated + run.repeated // run.period * len(self._inside(run))
+        is_rebuilt = made_by(inside) >= self._least_bytes
+        steps = run.repeated + run.repeated // run.period * len(inside)
         is_stage = len(self._steps) >= 2 * FEWEST_REPEATED_STEPS and not is_nested
         fewest = (
             min(FEWEST_IN_A_STAGE, FEWEST_REPEATED_STEPS) if is_stage else FEWEST_REPEATED_STEPS
@@ -148,7 +149,7 @@ class Choice:
         start, stop = edges[index - 1 : index + 1]
         if start in self._repeats:  # It would be compiled apart from its equals.
             return None
-        uses = sorted({first for first, _, _ in self._handover.weights if start <= first < stop})
+        uses = sorted({found[0] for found, _ in self._handover.weights if start <= found[0] < stop})
         gaps = (range(before + 1, after + 1) for before, after in itertools.pairwise(uses))
         allowed = ([cut for cut in gap if crossings.obstacles[cut] is None] for gap in gaps)
 
