@@ -2,7 +2,7 @@
 
 from .backend import Backend
 from .backend.stages import decompositions, partition
-from .errors import FxPassesError, UnsafeRewriteError
+from .errors import FxPassesError, MemoryBudgetError, UnsafeRewriteError
 from .explain import explain
 from .exported import apply
 from .passes import ContiguousBeforeView, Pass, PruneSavedInputs, UnsafeView, default_passes
@@ -17,6 +17,7 @@ __all__ = [
     "Backend",
     "ContiguousBeforeView",
     "FxPassesError",
+    "MemoryBudgetError",
     "Pass",
     "PruneSavedInputs",
     "Report",

@@ -1,7 +1,9 @@
 """What Inductor is told about a graph, and a stand-in for its code generator."""
 
+import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -76,26 +78,58 @@ def compile_writing(
     )
 
 
+def chosen_output_strides() -> list[Sequence[Any] | None]:
+    """Those of the forward graph that has just been compiled. Backward is compiled for them."""
+    return list(load("TracingContext").get().output_strides or ())
+
+
+def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """While a half is being compiled: a way to compile other forms of it, now or in a step."""
+    context = copy.copy(load("TracingContext").get())
+    context.output_strides = None  # Only the first form tells AOTAutograd of its strides.
+    config, compile_context = load("inductor_config"), load("CompileContext").try_get()
+    settings = config.get_config_copy()
+
+    @contextlib.contextmanager
+    def resumed() -> Iterator[None]:
+        with (
+            load("compile_lock"),
+            load("tracing_in")(context),
+            load("compiling_in")(compile_context),
+            load("inductor_globals").set_fake_mode(context.fake_mode),
+            load("without_autocast")(),
+            config.patch(settings),
+        ):
+            yield
+
+    return resumed
+
+
 def as_output_code(graph_module: GraphModule) -> Any:
     """What Inductor's code generator would return, but running the graph's own operators."""
-    return _eager_code_type()(graph_module)
+    # The code generator's own first step. Kernels do not always return the traced strides.
+    for module in graph_module.modules():
+        if isinstance(module, GraphModule):
+            load("view_to_reshape")(module)
+            module.recompile()
+    # Taking the inputs as a list lets the graph free each one after its last use.
+    graph_module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+    graph_module.recompile()
+    return boxed(lambda inputs: graph_module.forward(inputs))
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Any:
+    """A function of a list of inputs, as AOTAutograd takes compiled code."""
+    return _boxed_type()(function)
 
 
 @functools.cache
-def _eager_code_type() -> type:
-    class EagerCode(load("OutputCode")):  # type: ignore[misc]
-        def __init__(self, graph_module: GraphModule) -> None:
-            # The code generator's own first step. Kernels do not always return the traced strides.
-            for module in graph_module.modules():
-                if isinstance(module, GraphModule):
-                    load("view_to_reshape")(module)
-                    module.recompile()
-            # Taking the inputs as a list lets the graph free each one after its last use.
-            graph_module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
-            graph_module.recompile()
-            self.graph_module, self._boxed_call = graph_module, True
+def _boxed_type() -> type:
+    class Boxed(load("OutputCode")):  # type: ignore[misc]
+        def __init__(self, function: Callable[[list[Any]], Any]) -> None:
+            self.function, self._boxed_call = function, True
 
         def __call__(self, inputs: list[Any]) -> Any:
-            return self.graph_module.forward(inputs)
+            return self.function(inputs)
 
-    return EagerCode
+    return Boxed

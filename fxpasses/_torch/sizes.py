@@ -1,18 +1,39 @@
 """Symbolic sizes, read without adding a guard."""
 
+import contextlib
+import contextvars
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
+
+# By expression: the values of some symbols, and of what has been worked out from them.
+_assumed: contextvars.ContextVar[dict[Any, int]] = contextvars.ContextVar("fxpasses_sizes")
+
+
+@contextlib.contextmanager
+def assuming(values: Mapping[Any, int]) -> Iterator[None]:
+    """Have `example_size` take these values of symbols, in place of the example's."""
+    token = _assumed.set(dict(values))
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
 
 
 def example_size(size: Any) -> int:
     """The value of a size for the example input. It adds no guard."""
     if not isinstance(size, torch.SymInt):
         return size
+    if assumed := _assumed.get(None):
+        term = size.node.expr
+        if term not in assumed and term.free_symbols <= assumed.keys():
+            assumed[term] = int(term.xreplace({s: assumed[s] for s in term.free_symbols}))
+        if term in assumed:
+            return assumed[term]
     if size.node.hint is not None:
         return int(size.node.hint)
     # A data-dependent size has no example. Any large value is typical of it.

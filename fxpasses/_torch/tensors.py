@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from .symbols import load
+
 
 def version_of(tensor: torch.Tensor) -> int:
     """How many in-place writes the tensor and its views have had; 0 where none are counted."""
@@ -40,3 +42,16 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
 def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
     """What `register_post_accumulate_grad_hook` added. Autograd reads this very dict."""
     return tensor._post_accumulate_grad_hooks or {}
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether the user's hooks, such as a checkpoint's in eager code, take what autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    """A fake tensor like the state of the device's generator."""
+    with load("unset_fake")():
+        is_own = device.type not in ("cpu", "meta")
+        state = (torch.get_device_module(device) if is_own else torch).get_rng_state()
+    return torch.empty(state.shape, dtype=state.dtype, device="cpu")

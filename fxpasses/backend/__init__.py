@@ -7,13 +7,14 @@ from typing import Any
 from torch.fx import GraphModule
 
 from .. import _torch
+from ..memory.budget import parse_budget
 from ..passes import pipeline_of
 from ..pipeline import PassLike
 from ..recording import Places, Recorder
 from ..report import GraphReport, Report
 from .compilation import Compilation
 from .garbage_collection import collecting_rarely
-from .options import check_compiler, inductor_settings
+from .options import budget_among, check_budget_can_hold, check_compiler, inductor_settings
 from .reporting import compile_and_record
 
 log = logging.getLogger("fxpasses")
@@ -23,14 +24,20 @@ class Backend:
     """Runs `passes` on each graph and hands the result to `compiler`.
 
     `compiler="eager"` makes the same graphs and runs them without generating code.
+    `memory_budget` bounds what a step allocates: bytes, a size such as `"8GB"`, or `"min"`.
     """
 
     __name__ = "fxpasses"
 
     def __init__(
-        self, passes: Iterable[PassLike] | None = None, compiler: str = "inductor"
+        self,
+        passes: Iterable[PassLike] | None = None,
+        compiler: str = "inductor",
+        *,
+        memory_budget: float | str | None = None,
     ) -> None:
         check_compiler(compiler)
+        self._budget = parse_budget(memory_budget)
         self._pipeline = pipeline_of(passes)
         self._compiler: Any = compiler
         self._settings: dict[str, Any] | None = None
@@ -53,10 +60,12 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         with _torch.dynamo.with_own_errors():
+            budget, options = budget_among(options, self._budget)
             self._settings = inductor_settings(mode, options)
+            check_budget_can_hold(budget, self._settings)
             is_inductor = self._compiler == "inductor"
             compilation = Compilation(
-                self._pipeline, self._compiler, self._settings, example_inputs, is_inductor
+                self._pipeline, self._compiler, self._settings, example_inputs, is_inductor, budget
             )
             if self._only_logs and not log.isEnabledFor(logging.INFO):
                 return compilation.run(graph_module)

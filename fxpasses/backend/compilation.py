@@ -10,12 +10,17 @@ from torch.fx import GraphModule, Node
 from .. import _torch
 from ..graph.meta import KEEP_STRIDES, NO_REUSE
 from ..graph.nodes import outputs, tensor_of
-from ..graph.segments import Boundary, split
+from ..graph.segments import Boundary, Segment, split, uncut
 from ..graph.source import running_at
 from ..graph.views import is_forbidden
+from ..memory.budget import Budget
+from ..memory.course import Course
+from ..memory.levels import EMPTY, Menu
 from ..passes import with_required_passes
 from ..pipeline import Compiler, Observer, Pipeline, TracedContext
 from ..runtime.chunks import in_chunks
+from ..runtime.ledger import WithinBudget
+from .forms import LazyForms
 from .garbage_collection import collecting_rarely
 from .options import own_partitioner
 from .segments import Compiled, compile_chain
@@ -30,6 +35,7 @@ class Compilation:
     settings: Mapping[str, Any]  # Inductor's config.
     inputs: Sequence[Any]
     generates_code: bool  # Without it the graphs run their own operators.
+    budget: Budget | None = None
     boundary: Boundary = field(default_factory=Boundary)
 
     def run(
@@ -38,13 +44,23 @@ class Compilation:
         """What is to run in place of Dynamo's graph, which this changes."""
         observer = observer or Observer()
         traced = TracedContext(self.compiler, settings=self.settings)
+        traced.has_budget = self.budget is not None
         in_chunks()  # Code from Inductor's cache may call it, and then no joint pass has run.
         graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
         compiled: Callable[..., Any]
         if traced.cuts:
-            compiled = self._compile_segments(graph_module, traced, observer)
+            segments = split(graph_module, traced.cuts)
+            compiled, menus = self._compile_segments(graph_module, segments, observer)
         else:
-            compiled = self._compile(graph_module, self._stages(graph_module, observer))
+            # Compiling changes the graph, and a budget reads it afterwards.
+            whole = _torch.graphs.copy_graph_module(graph_module) if self.budget else graph_module
+            stages = self._stages(graph_module, observer)
+            compiled = self._compile(graph_module, stages)
+            graph_module, segments, menus = whole, [uncut(whole.graph)], [stages.menu]
+        if self.budget is not None:
+            course = Course(graph_module, segments, [menu or EMPTY for menu in menus])
+            compiled = WithinBudget(compiled, course, self.budget, observer.was_planned)
+            observer.has_course(course)
         for wrap in reversed(traced.wrappers):
             compiled = wrap(compiled)
         return compiled
@@ -53,7 +69,8 @@ class Compilation:
         """What AOTAutograd's own key leaves out. None if the result must not be cached."""
         partitioner = own_partitioner(self.settings)
         keys = self.pipeline.cache_key(), "" if partitioner is None else partitioner.uuid()
-        is_cached = self.generates_code and None not in keys
+        # A budget is planned from the graphs, which that cache does not keep.
+        is_cached = self.generates_code and None not in keys and self.budget is None
         return repr((*keys, self._parameters(), self.boundary)) if is_cached else None
 
     def _parameters(self) -> list[int]:
@@ -67,11 +84,12 @@ class Compilation:
             graph_break=running_at(_torch.dynamo.graph_break_stack(graph_module)),
             promised_outputs=[tensor_of(node) for node in outputs(graph_module.graph)],
             boundary=self.boundary,
+            has_budget=self.budget is not None,
         )
 
     def _compile_segments(
-        self, whole: GraphModule, traced: TracedContext, observer: Observer
-    ) -> Callable[..., Any]:
+        self, whole: GraphModule, segments: Sequence[Segment], observer: Observer
+    ) -> tuple[Callable[..., Any], list[Menu | None]]:
         def compile_segment(
             part: GraphModule, inputs: Sequence[Any], boundary: Boundary, watcher: Observer
         ) -> Compiled:
@@ -79,7 +97,6 @@ class Compilation:
 
         draws_eagerly = self.settings.get("fallback_random", _torch.inductor_config.fallback_random)
         shares_seeds = self.compiler == "inductor" and not draws_eagerly
-        segments = split(whole, traced.cuts)
         return compile_chain(
             whole, self.inputs, segments, compile_segment, observer, shares_seeds=shares_seeds
         )
@@ -87,7 +104,7 @@ class Compilation:
     def _counting_seeds(self, part: GraphModule, observer: Observer) -> Compiled:
         key, stages = self.cache_key(), self._stages(part, observer)
         if key is None or self.boundary.seeds is None:
-            return Compiled(self._compile(part, stages), stages.seeds_read or 0)
+            return Compiled(self._compile(part, stages), stages.seeds_read or 0, stages.menu)
         stored = Sidecar(part, self.settings, key, "seeds")
         original = _torch.graphs.copy_graph_module(part)
         compiled = self._compile(part, stages)
@@ -99,12 +116,20 @@ class Compilation:
         return Compiled(compiled, count)
 
     def _compile(self, graph_module: GraphModule, stages: Stages) -> Callable[..., Any]:
-        @collecting_rarely()  # Backward is compiled later, when it first runs.
         def compile_half(half: GraphModule, example_inputs: Any, **options: Any) -> Any:
             if options.get("is_inference"):
-                half = _for_inference(half, stages)
-            elif not options.get("is_backward"):
-                _keep_marked_strides(half)
+                return generate(_for_inference(half, stages), example_inputs, **options)
+            if options.get("is_backward"):
+                return (forms[0].take_backward if forms else generate)(
+                    half, example_inputs, **options
+                )
+            _keep_marked_strides(half)
+            if stages.menu is not None:
+                forms.append(LazyForms(stages.menu, generate, generates_code))
+            return (forms[0].take_forward if forms else generate)(half, example_inputs, **options)
+
+        @collecting_rarely()  # Backward is compiled later, when it first runs.
+        def generate(half: GraphModule, example_inputs: Any, **options: Any) -> Any:
             if generates_code:
                 # Inductor would pickle our decompositions into its cache key, fail, and not cache.
                 options.pop("get_decomp_fn", None)
@@ -117,6 +142,7 @@ class Compilation:
                 own_pass(half.graph)
             return _torch.inductor.as_output_code(half)
 
+        forms: list[LazyForms] = []
         # `compile_half` outlives this call, and must not hold the example inputs.
         generates_code, is_eager = self.generates_code, self.compiler == "eager"
         # Only generated code can replay Inductor's random numbers from a seed.

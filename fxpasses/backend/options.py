@@ -6,13 +6,32 @@ from typing import Any
 
 from .. import _torch
 from ..errors import FxPassesError
+from ..memory.budget import Budget, parse_budget
 
 COMPILERS = ("inductor", "eager")
+BUDGET = "memory_budget"
 
 
 def check_compiler(compiler: object) -> None:
     if compiler not in COMPILERS:
         raise FxPassesError(f"unknown compiler {compiler!r}; use {' or '.join(COMPILERS)}")
+
+
+def budget_among(
+    options: Mapping[str, Any] | None, default: Budget | None
+) -> tuple[Budget | None, dict[str, Any]]:
+    """The budget, and the options that are left for Inductor."""
+    others = {str(name).replace("-", "_"): value for name, value in (options or {}).items()}
+    return parse_budget(others.pop(BUDGET, default)), others
+
+
+def check_budget_can_hold(budget: Budget | None, settings: Mapping[str, Any]) -> None:
+    if budget is None:
+        return
+    if settings.get("triton.cudagraphs", _torch.inductor_config.triton.cudagraphs):
+        raise FxPassesError(f"{BUDGET} cannot free what a CUDA graph holds; use the default mode")
+    if _torch.dynamo_config.compiled_autograd:
+        raise FxPassesError(f"{BUDGET} chooses backward's code, so compiled autograd must be off")
 
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -23,9 +42,9 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> di
     known = _torch.inductor_config.get_config_copy() if options else {}
     for name in options or ():
         if str(name).replace("-", "_") not in known:
-            close = difflib.get_close_matches(str(name), known)
+            close = difflib.get_close_matches(str(name), [BUDGET, *known])
             raise FxPassesError(
-                f"unknown option {name!r}; options are Inductor's, which "
+                f"unknown option {name!r}; options are {BUDGET} and Inductor's, which "
                 "torch._inductor.list_options() lists"
                 + (f". Did you mean {' or '.join(close)}?" if close else "")
             )

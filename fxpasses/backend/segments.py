@@ -14,6 +14,7 @@ from ..graph.likeness import graph_key
 from ..graph.nodes import outputs, value_of
 from ..graph.segments import Boundary, Segment, is_float_input
 from ..graph.storage import storages_of, tensors_in
+from ..memory.levels import Menu
 from ..pipeline import Observer
 from ..runtime.chain import MOST_SEEDS, Chain, Link
 
@@ -21,6 +22,7 @@ from ..runtime.chain import MOST_SEEDS, Chain, Link
 class Compiled(NamedTuple):
     function: Callable[..., Any]
     seeds_read: int
+    menu: Menu | None = None
 
 
 CompileSegment = Callable[[GraphModule, Sequence[Any], Boundary, Observer], Compiled]
@@ -34,7 +36,7 @@ def compile_chain(
     observer: Observer,
     *,
     shares_seeds: bool,
-) -> Chain:
+) -> tuple[Chain, list[Menu | None]]:
     examples = dict(zip(whole.graph.find_nodes(op="placeholder"), inputs, strict=True))
     equal: dict[Hashable, list[Segment]] = defaultdict(list)
     for segment in segments:
@@ -57,7 +59,8 @@ def compile_chain(
             result = compile_segment(part, given, boundary, observer.for_segments(group))
         compiled |= dict.fromkeys(map(id, group), result)
     observer.was_chained(segments)
-    return _linked(whole, segments, [compiled[id(s)] for s in segments], shares_seeds)
+    parts = [compiled[id(segment)] for segment in segments]
+    return _linked(whole, segments, parts, shares_seeds), [part.menu for part in parts]
 
 
 def _key(segment: Segment, whole: GraphModule) -> Hashable:
@@ -91,7 +94,7 @@ def _linked(
     for_caller, slot = dict(for_segments), len(inputs)
     last_reader = {node: segment for segment in segments for node in segment.inputs}
     links = []
-    for segment, (function, seeds_read) in zip(segments, compiled, strict=True):
+    for segment, (function, seeds_read, _) in zip(segments, compiled, strict=True):
         slots, constant = range(slot, slot + len(segment.outputs)), []
         for slot, (node, is_read_later, is_returned) in enumerate(segment.outputs, slots.start):
             for_segments |= {node: slot} if is_read_later else {}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch.fx import GraphModule
 from .. import _torch
 from ..graph.nodes import input_index
 from ..graph.segments import Boundary
+from ..memory.levels import Menu
 from ..memory.stock import Pair, Stock
 from ..passes import pipeline_of, with_required_passes
+from ..passes.repeat_within_budget import RepeatWithinBudget
 from ..pipeline import Compiler, JointContext, Observer, Pipeline, SplitContext
 
 
@@ -29,15 +31,18 @@ class Stages:
     graph_break: str | None = None
     promised_outputs: Sequence[torch.Tensor | None] = ()
     boundary: Boundary = field(default_factory=Boundary)
+    has_budget: bool = False
 
     def __post_init__(self) -> None:
         self._passes = with_required_passes(self.pipeline)
         self.seeds_read: int | None = None  # Until the joint stage has run.
+        self.menu: Menu | None = None
 
     def inference(self, graph_module: GraphModule) -> GraphModule:
         graph_module = self._joint(graph_module, self._joint_context())
         # Under `torch.func.grad`, backward's kernels are in such a graph.
-        return self._passes.run(graph_module, SplitContext(self.compiler), self.observer)
+        graph_module = self._passes.run(graph_module, SplitContext(self.compiler), self.observer)
+        return self._with_levels(graph_module, SplitContext(self.compiler))
 
     def partition(self, joint: GraphModule, inputs: Any, **options: Any) -> Pair:
         def split(partitioner: Callable[..., Pair], graph_module: GraphModule) -> Pair:
@@ -66,10 +71,21 @@ class Stages:
         )
         forward = self._passes.run(forward, halves, self.observer)
         backward = self._passes.run(backward, SplitContext(self.compiler), self.observer)
+        if any("desc" in node.meta for node in nodes):  # A nested region's inputs have none.
+            forward = self._with_levels(forward, replace(halves, backward=backward, remarks=[]))
         if self.partitioner is not None:
             context.stock = context.stock.split_by(functools.partial(split, self.partitioner))
         self.observer.was_split(forward, backward, context)
         return forward, backward
+
+    def _with_levels(self, forward: GraphModule, context: SplitContext) -> GraphModule:
+        """This comes last, since the levels are made from both halves as they will run."""
+        if self.has_budget:
+            passed_on = ((i, self.promised_outputs[i]) for i in self.boundary.own_outputs)
+            context.remade_outputs = [i for i, t in passed_on if t is not None and t.requires_grad]
+            forward = Pipeline([RepeatWithinBudget()]).run(forward, context, self.observer)
+            self.menu = context.menu
+        return forward
 
     def _joint(self, graph_module: GraphModule, context: JointContext) -> GraphModule:
         graph_module = self._passes.run(graph_module, context, self.observer)

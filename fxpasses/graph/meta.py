@@ -12,3 +12,7 @@ GATHERED = "fxpasses_gathered"
 KEEP_FACTORS = "fxpasses_keep_factors"
 # On a graph's output: Inductor must not hold a dead buffer for reuse.
 NO_REUSE = "fxpasses_no_reuse"
+# On an input of backward: it is saved so that operators can be repeated from it.
+ANCHOR = "fxpasses_anchor"
+# On a call that wraps an operator: what that operator costs in time.
+WORK = "fxpasses_work"

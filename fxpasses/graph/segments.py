@@ -61,6 +61,11 @@ def split(graph_module: GraphModule, cuts: Sequence[int]) -> list[Segment]:
     return _Splitter(graph_module.graph, cuts).segments
 
 
+def uncut(graph: Graph) -> Segment:
+    results = [(node, False, True) for node in outputs(graph)]
+    return Segment(steps_of(graph), graph.find_nodes(op="placeholder"), results, graph)
+
+
 class _Splitter:
     def __init__(self, graph: Graph, cuts: Sequence[int]) -> None:
         steps, inputs = steps_of(graph), graph.find_nodes(op="placeholder")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -14,9 +14,19 @@ from .ordering import for_least_peak
 from .step import Step
 
 
+class Life(NamedTuple):
+    """Memory that is taken during some turns."""
+
+    node: Node
+    nbytes: int
+    turns: range
+    is_scratch: bool = False
+
+
 class Run(NamedTuple):
     totals: list[int]  # The bytes alive at the start, and then during each call.
     at_peak: list[Node]  # What has been made and is still to be read at the most, oldest first.
+    lives: list[Life]  # What the totals are made of.
 
 
 def run(
@@ -32,16 +42,21 @@ def run(
     """
     read_only = {*inputs, *outputs}
     constants = step.constants
-    expected = for_least_peak(fused(kernels, at_end), {*at_end, *inputs})
+    expected = dict.fromkeys(kernels, 0)
+    if step.fuses:
+        expected = for_least_peak(fused(kernels, at_end), {*at_end, *inputs})
     if constants.groups_loops:
         share_outer_loops(list(expected), at_end)
     calls = list(_calls(list(expected), constants))
     loops = [[member for kernel in call for member in kernel.members or [kernel]] for call in calls]
     last_reader = {buffer: loop for loop in itertools.chain(*loops) for buffer in loop.reads}
     pool = _Pool([0, *(max(expected[kernel] for kernel in call) for call in calls)])
-    alive = set(at_start)
-    total = sum(buffer.nbytes for buffer in alive)
-    totals, lives = [total], dict[Buffer, range]()
+    alive = dict.fromkeys(at_start, 0)  # Each with the turn at which its memory was taken.
+    taken, lives = list[Life](), dict[Buffer, range]()
+
+    def free(buffer: Buffer, stop: int) -> None:
+        taken.append(Life(buffer.node, buffer.nbytes, range(alive.pop(buffer), stop)))
+
     for turn, (call, members) in enumerate(zip(calls, loops, strict=True), 1):
         stored = {buffer for kernel in call for buffer in kernel.writes}
         ending = []
@@ -54,25 +69,34 @@ def run(
             for buffer in filter(stored.__contains__, member.writes):
                 twin = next((b for b in spare if b in alive and _key(b) == _key(buffer)), None)
                 if twin is not None:
-                    alive.remove(twin)
-                    total -= twin.nbytes
-                else:
-                    for waiting in pool.take(buffer, turn):
-                        totals[waiting] += buffer.nbytes
-                alive.add(buffer)
-                total += buffer.nbytes
+                    free(twin, turn)
+                waiting = pool.take(buffer, turn) if twin is None else range(0)
+                alive[buffer] = waiting.start if waiting else turn
                 lives[buffer] = range(turn, len(calls) + 1)
-        totals.append(total + call[0].scratch)
+        if call[0].scratch and call[0].call:
+            taken.append(Life(call[0].call, call[0].scratch, range(turn, turn + 1), True))
         for buffer in ending:
             if buffer in lives:
                 lives[buffer] = range(lives[buffer].start, turn + 1)
             if buffer in alive:
-                alive.remove(buffer)
-                total -= buffer.nbytes
+                free(buffer, turn + 1)
                 if step.reuses_buffers and buffer in lives and not buffer.is_part:
                     pool.give(buffer, turn)
+    for buffer in list(alive):
+        free(buffer, len(calls) + 1)
+    totals = totals_of(((life.nbytes, life.turns) for life in taken), len(calls) + 1)
     peak = totals.index(max(totals))
-    return Run(totals, [buffer.node for buffer, life in lives.items() if peak in life])
+    return Run(totals, [buffer.node for buffer, life in lives.items() if peak in life], taken)
+
+
+def totals_of(amounts: Iterable[tuple[int, range]], length: int) -> list[int]:
+    """For each of `length` turns, the sum of the amounts whose range has it."""
+    changes = [0] * (length + 1)
+    for amount, turns in amounts:
+        if turns and turns.start < length:
+            changes[turns.start] += amount
+            changes[min(turns.stop, length)] -= amount
+    return list(itertools.accumulate(changes[:-1]))
 
 
 class _Pool:

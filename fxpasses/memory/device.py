@@ -21,6 +21,8 @@ class Constants:
     # Saving one byte is worth passing over this many in one operator. Without such a price, equal
     # savings would tie, and backward could rebuild a residual stream from its very start.
     bytes_rebuilt_per_byte_saved: int
+    # An operator that passes over a byte takes as long as this many multiplications in a matmul.
+    multiplications_per_byte: int
     # Fused attention is repeated if all of it is at most this share of the multiplications.
     most_attention_share: float
     # Below this, a kernel to pack and one to unpack cost more than the bytes are worth.
@@ -51,6 +53,7 @@ CPU = Constants(
     most_rows=384,
     has_short_chunks=True,
     bytes_rebuilt_per_byte_saved=256,
+    multiplications_per_byte=3,
     most_attention_share=0.03,
     smallest_packed_bytes=4096,
     smallest_segment_bytes=2 * MIB,
@@ -68,6 +71,7 @@ GPU = replace(
     chunk_alignment=128,
     most_rows=4096,
     has_short_chunks=False,
+    multiplications_per_byte=50,
     smallest_segment_bytes=32 * MIB,
     packs_masks_as_drawn=False,
     most_inlined_operations=30,

@@ -39,6 +39,7 @@ class Kernel:
     scratch: int = 0
     reduction: tuple[int, bool] | None = None
     members: list["Kernel"] = field(default_factory=list)  # The loops that were fused into it.
+    call: Node | None = None
 
 
 class Expression(NamedTuple):
@@ -69,12 +70,17 @@ class Lowering:
         self._bits: dict[object, int] = {}
 
     def lower(
-        self, nodes: Sequence[Node], results: Iterable[Node], relaid: Mapping[Node, Sequence[Node]]
+        self,
+        nodes: Sequence[Node],
+        results: Iterable[Node],
+        relaid: Mapping[Node, Sequence[Node]],
+        *,
+        fuses: bool = True,
     ) -> None:
         """`relaid` has, for a call, the operands that are first copied into another layout."""
         results = dict.fromkeys(results)
         readers = Counter(operand for node in nodes for operand in traits_of(node).operands)
-        sums = self._fused_sums(nodes, readers, results)
+        sums = self._fused_sums(nodes, readers, results) if fuses else {}
         products = set(sums.values())
         for node in (node for node in nodes if node not in products):
             kind = traits_of(node).kind
@@ -87,7 +93,7 @@ class Lowering:
                 self._add_part(node)
             elif kind is Kind.VIEW or kind is Kind.STORED_VIEW:
                 self._add_view(node)
-            elif kind is Kind.CALL:
+            elif kind is Kind.CALL or not (fuses or kind is Kind.NOTHING):
                 self._add_call(node, traits_of(node).operands, relaid.get(node, ()))
             elif kind is Kind.SCATTER:
                 self._add_scatter(node)
@@ -152,7 +158,7 @@ class Lowering:
         given = (self.in_new_layout(n) if n in relaid else self.stored(n) for n in operands)
         reads = dict.fromkeys(filter(None, given), False)
         writes = self._allocate(node)
-        self.kernels.append(Kernel(None, reads, writes, traits.scratch))
+        self.kernels.append(Kernel(None, reads, writes, traits.scratch, call=node))
         if node in self._waits:
             awaited = self._buffers[self._waits[node]]
             self._expressions[node] = Expression({writes[0]: True, awaited: False})

@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from ..graph import nodes
-from .allocation import run
-from .device import constants_of
+from .allocation import Life, run
 from .kernels import Buffer, Lowering
 from .operators import traits_of
-from .step import Step
+from .step import Step, inference_step
 
 # Less than this is lost in an allocator's rounding, and is no reason to decline a rewrite.
 NEGLIGIBLE_BYTES = 64 * 1024
@@ -27,6 +25,9 @@ class Estimate(NamedTuple):
     backward: list[int]
     at_peak: list[Node]  # What backward has computed and holds, if the peak is there.
     elsewhere: int = 0  # What the graph's choices add to the peak by way of other segments.
+    forward_lives: Sequence[Life] = ()
+    backward_lives: Sequence[Life] = ()
+    saved: Sequence[Life] = ()  # What backward is handed, other than inputs and outputs.
 
     @property
     def peak(self) -> int:
@@ -40,7 +41,9 @@ def estimate(step: Step) -> Estimate:
     """Weights, and inputs that existed before the step, count for nothing."""
     given = {node: _buffer(node) for node in step.activations}
     forward = Lowering(step.constants, given, sizes=step.packed_sizes)
-    forward.lower(step.forward, [*step.outputs, *step.saved.values()], step.relaid)
+    forward.lower(
+        step.forward, [*step.outputs, *step.saved.values()], step.relaid, fuses=step.fuses
+    )
     relaid = step.saved_relaid
     saved = {
         name: forward.in_new_layout(node) if node in relaid else forward.stored(node)
@@ -50,7 +53,7 @@ def estimate(step: Step) -> Estimate:
     received |= {node: _buffer(node) for node in step.tangents}
     copies = {node: _buffer(node) for node in step.copied}
     backward = Lowering(step.constants, received | copies, waits=step.waits)
-    backward.lower(step.backward, step.gradients, step.relaid)
+    backward.lower(step.backward, step.gradients, step.relaid, fuses=step.fuses)
 
     def buffers(lowering: Lowering, values: Collection[Node]) -> set[Buffer]:
         return set(filter(None, map(lowering.stored, values)))
@@ -59,23 +62,22 @@ def estimate(step: Step) -> Estimate:
     for_backward = {*filter(None, saved.values()), *copies.values()}
     inputs = set(given.values())
     leaving = {*outputs, *for_backward, *inputs}
-    first = run(forward.kernels, {*inputs, *copies.values()}, leaving, step).totals
+    first, _, early = run(forward.kernels, {*inputs, *copies.values()}, leaving, step)
     kept = outputs - buffers(forward, step.passed_on) if step.caller_holds_outputs else set()
     tangents = {received[node] for node in step.tangents}
     # The next segment's gradient is freed after its last use. Another may be the caller's.
     staying = {*kept, *gradients, *(() if step.passed_on else tangents)}
     alive = {*for_backward, *kept, *received.values()}
-    second, at_peak = run(backward.kernels, alive, staying, step, inputs | tangents, outputs)
+    second, at_peak, late = run(backward.kernels, alive, staying, step, inputs | tangents, outputs)
     first.append(_total(for_backward | kept))
     second.append(_total(kept | buffers(backward, step.lasting_gradients)))
     at_peak = at_peak if max(second) >= max(first) else []
-    return Estimate(first, second, at_peak, step.held_again * first[-1])
+    own = [Life(b.node, b.nbytes, range(1)) for b in for_backward - inputs - outputs]
+    return Estimate(first, second, at_peak, step.held_again * first[-1], early, late, own)
 
 
 def peak_of_inference(graph: Graph) -> int:
-    results = [node for node in nodes.outputs(graph) if isinstance(node, Node)]
-    step = Step(constants_of(graph), list(graph.nodes), results, {}, (), (), (), (), {})
-    return estimate(step).peak
+    return estimate(inference_step(graph)).peak
 
 
 def _buffer(node: Node) -> Buffer:

@@ -92,6 +92,11 @@ def traits_of(node: Node) -> Traits:
     return traits
 
 
+def scratch_of(node: Node) -> int:
+    rule = SCRATCH.get(str(packet_of(node)))
+    return rule(torch.fx.map_arg(arguments(node), value_of)) if rule else 0
+
+
 def feeds_only_pointwise(node: Node) -> bool:
     return all(traits_of(reader).kind is Kind.POINTWISE for reader in readers_of(node))
 
@@ -102,7 +107,6 @@ def _traits(node: Node) -> Traits:
     kind, (size, elements) = _kind(node, name, operands), _size(value)
     parts = dict(_parts(value)) if isinstance(value, tuple | list | dict) else None
     iterations = _size(value_of(operands[0]))[1] if kind is Kind.REDUCTION else elements
-    scratch = SCRATCH.get(str(packet_of(node)))
     return Traits(
         kind,
         [] if name in ALLOCATING else operands,
@@ -115,7 +119,7 @@ def _traits(node: Node) -> Traits:
         constants=tuple(n for n in node.args if isinstance(n, int | float)) if operands else (),
         is_transcendental=name in TRANSCENDENTAL,
         is_pooled=kind is not Kind.CALL or packet_of(node) in MATMULS or name in ALLOCATING,
-        scratch=scratch(torch.fx.map_arg(arguments(node), value_of)) if scratch else 0,
+        scratch=scratch_of(node),
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ..graph.halves import ancestors, is_tangent, outputs_at
 from ..graph.meta import KEEP_STRIDES, NO_REUSE
@@ -31,6 +31,7 @@ class Step:
     passed_on: Collection[Node] = ()  # The outputs that only a later segment gets.
     held_again: int = 0  # As in `Boundary`.
     reuses_buffers: bool = True
+    fuses: bool = True  # Without Inductor, each operator runs by itself and in its turn.
     # What a plan has decided, but its graph does not show yet.
     packed_sizes: Mapping[Node, int] = field(default_factory=dict)
     copied: Collection[Node] = ()
@@ -104,6 +105,11 @@ def split_step(
         held_again=boundary.held_again,
         reuses_buffers=NO_REUSE not in forward.graph.output_node().meta,
     )
+
+
+def inference_step(graph: Graph) -> Step:
+    results = [node for node in outputs(graph) if isinstance(node, Node)]
+    return Step(constants_of(graph), list(graph.nodes), results, {}, (), (), (), (), {})
 
 
 def _tensors(values: Iterable[object]) -> list[Node]:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from ..graph.halves import inputs_at, outputs_at
 from ..graph.segments import Boundary
+from ..memory.levels import Menu
 from ..memory.ownership import Ownership
 from ..memory.plan import Joint
 from ..memory.stock import Stock
@@ -36,6 +37,7 @@ class TracedContext(Context):
     stage = "traced"
 
     settings: Mapping[str, Any] = field(default_factory=dict)  # Inductor's, as the user gave them.
+    has_budget: bool = False
     cuts: Sequence[int] = ()  # The steps, by position, that are to start a segment.
     # What the passes want done to the graph's compiled form, outermost first.
     wrappers: list[Callable[..., Any]] = field(default_factory=list)
@@ -97,6 +99,9 @@ class SplitContext(Context):
     backward: GraphModule | None = None
     num_forward_outputs: int | None = None
     boundary: Boundary = field(default_factory=Boundary)
+    # Under a budget: the outputs that are worth making again, and the levels that were found.
+    remade_outputs: Collection[int] = ()
+    menu: Menu | None = None
 
 
 STAGES: dict[Stage, type[Context]] = {

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from torch.fx import GraphModule
 
 from ..graph.segments import Segment
+from ..memory.agenda import Agenda
+from ..memory.course import Course
+from ..memory.schedule import Schedule
 from .context import Context, JointContext
 
 
@@ -29,3 +32,9 @@ class Observer:
 
     def was_chained(self, segments: Sequence[Segment]) -> None:
         """Called when every segment has been compiled."""
+
+    def has_course(self, course: Course) -> None:
+        """Called under a budget, when the whole graph has been compiled."""
+
+    def was_planned(self, agenda: Agenda, schedule: Schedule) -> None:
+        """Called under a budget before each run of the graph, with the step as far as it is known."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from ..memory.budget import format_bytes
 from ..memory.live_bytes import across_graphs
 from .data import GraphReport, SavedTensor, Timeline
 from .folding import layer_pattern
@@ -32,13 +33,6 @@ class Curve(NamedTuple):
     @property
     def peak(self) -> tuple[float, int]:
         return max(self.points, key=lambda point: point[1], default=(0, 0))
-
-
-def format_bytes(count: int) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"
 
 
 def held_before(graph: GraphReport) -> list[SavedTensor]:

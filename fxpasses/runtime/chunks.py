@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _torch
 from ..graph.nodes import example_sizes
 from ..memory.chunking import Extent, aligned, chunk_length, short_length, sum_dtype
+from ..memory.costs import MULTIPLICATIONS
 from ..memory.device import constants_for
 from ..memory.operators import SCRATCH
 from .chunk_body import Program, Tail, compiled_body, uncompiled_body
@@ -131,7 +132,15 @@ def _scratch(call: Mapping[str, Any]) -> int:
     return _chunking(loop, *operands)[0] * extent.across * extent.buffers
 
 
+def _multiplications(call: Mapping[str, Any]) -> int:
+    (rows,) = example_sizes(call["lefts"][0].shape[:1])
+    (classes,) = example_sizes(call["rights"][0].shape[1:])
+    widths = example_sizes([each.size(1) for each in (*call["lefts"], *call["factors"])])
+    return rows * classes * sum(widths)
+
+
 SCRATCH["fxpasses.in_chunks"] = _scratch
+MULTIPLICATIONS["fxpasses.in_chunks"] = _multiplications
 
 
 @functools.cache

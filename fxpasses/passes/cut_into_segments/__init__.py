@@ -20,6 +20,7 @@ class CutIntoSegments(TracedPass):
     2. Equal segments are traced, planned and compiled once.
     3. Where nothing repeats, it cuts if that takes a fifth off the peak of a step that accumulates.
     4. Small blocks share a segment. A small graph, or one without gradients, stays whole.
+    5. Under a `memory_budget` it also cuts small blocks, and long stretches in which nothing repeats.
 
     It makes no cut that a write, a returned view, a tensor subclass or a setting other than
     autocast and the grad mode would cross, nor one that makes backward save much more. It declines
@@ -35,7 +36,7 @@ class CutIntoSegments(TracedPass):
         return any(t.requires_grad for t in results) and bool(steps_of(graph_module.graph))
 
     def run(self, graph_module: GraphModule, context: TracedContext) -> bool:
-        cuts = Choice(graph_module, self.remark).cuts
+        cuts = Choice(graph_module, self.remark, has_budget=context.has_budget).cuts
         steps = steps_of(graph_module.graph)
         if cuts and (reason := _why_whole(graph_module, context)):
             self.remark(steps[cuts[0]], f"the graph stays whole: {reason}", applied=False)

@@ -11,6 +11,7 @@ from ...graph.likeness import call_key
 from ...graph.segments import steps_of
 from ...memory.device import constants_of
 from ...memory.handover import Handover, inner_steps, made_by
+from ...memory.live_bytes import NEGLIGIBLE_BYTES
 from .crossings import Crossings
 from .repeats import Run, longest_run
 
@@ -27,12 +28,17 @@ MOST_RISE = 0.01  # Of a peak that gradients make.
 # Where nothing repeats, each cut means one more compile.
 LEAST_GAIN = 0.2
 MOST_LONE_CUTS = 7
+# Under a budget, a stretch that makes more than this share of the bytes is cut if it can be.
+MOST_SHARE_UNDER_BUDGET = 1 / 8
 
 
 class Choice:
     """Steps go by their positions, and a cut by that of the step after it."""
 
-    def __init__(self, graph_module: GraphModule, remark: Callable[..., None]) -> None:
+    def __init__(
+        self, graph_module: GraphModule, remark: Callable[..., None], *, has_budget: bool = False
+    ) -> None:
+        self._has_budget = has_budget
         self._steps, self._remark = steps_of(graph_module.graph), remark
         numbers: dict[object, int] = {}
         keys = (call_key(node, graph_module) for node in self._steps)
@@ -41,11 +47,14 @@ class Choice:
         self._handover = Handover(self._steps)
         self._peak = max(self._handover.live([]))
         self._least_bytes = constants_of(graph_module.graph).smallest_segment_bytes
+        self._least_bytes = NEGLIGIBLE_BYTES if has_budget else self._least_bytes
         self._graph = graph_module.graph
         self._repeats: set[int] = set()  # Where they start.
         self.cuts: list[int] = []
         self._cut_repeats(0, len(self._steps))
         self._cut_for_peak()
+        for piece in itertools.pairwise([0, *self.cuts, len(self._steps)]) if has_budget else ():
+            self._cut_for_budget(*piece)
 
     @functools.cached_property
     def _crossings(self) -> Crossings:
@@ -74,6 +83,9 @@ class Choice:
         # In one graph, Inductor fuses the loops of several checkpoints and so rebuilds all at once.
         is_rebuilt = made_by(inside) >= self._least_bytes
         steps = run.repeated + run.repeated // run.period * len(inside)
+        held = self._handover.held
+        if self._has_budget and not is_nested:
+            is_large |= held[run.stop] - held[run.start] > self._longest_lone_bytes
         is_stage = len(self._steps) >= 2 * FEWEST_REPEATED_STEPS and not is_nested
         fewest = (
             min(FEWEST_IN_A_STAGE, FEWEST_REPEATED_STEPS) if is_stage else FEWEST_REPEATED_STEPS
@@ -111,7 +123,7 @@ class Choice:
         """Why segments like this one would raise the peak, if they would."""
         handover, stop = self._handover, min(stop, len(self._steps))
         held, gradients = handover.held, handover.gradient_bytes(0, len(self._steps))
-        added = 0 if saves_inputs else self._crossings.added[stop]
+        added = 0 if saves_inputs or self._has_budget else self._crossings.added[stop]
         if gradients < held[-1] and added > MOST_ADDED_SHARE * (held[stop] - held[start]):
             return (
                 "backward could not rebuild a block's result across a cut, so more would be saved"
@@ -127,6 +139,30 @@ class Choice:
             n.meta.get("nn_module_stack") or {} for n in self._steps[cut - 1 : cut + 1]
         )
         return len(before.keys() & after.keys())
+
+    @property
+    def _longest_lone_bytes(self) -> float:
+        return max(self._least_bytes, MOST_SHARE_UNDER_BUDGET * self._handover.held[-1])
+
+    def _cut_for_budget(self, start: int, stop: int) -> None:
+        """All that a segment repeats may be alive at once, so none may make much of the step."""
+        held = self._handover.held
+        made = held[stop] - held[start]
+        if start in self._repeats or made <= self._longest_lone_bytes:
+            return
+        crossings = self._crossings
+
+        def price(cut: int) -> tuple[float, int]:
+            longer = max(held[cut] - held[start], held[stop] - held[cut])
+            return longer + 2 * crossings.bytes[cut], self._shared_modules(cut)
+
+        allowed = (cut for cut in range(start + 1, stop) if crossings.obstacles[cut] is None)
+        inside = (cut for cut in allowed if held[start] < held[cut] < held[stop])
+        cut = min(inside, key=price, default=None)
+        if cut is not None and price(cut)[0] <= made:
+            self.cuts = sorted([*self.cuts, cut])
+            self._cut_for_budget(start, cut)
+            self._cut_for_budget(cut, stop)
 
     def _cut_for_peak(self) -> None:
         """Halve the segment that holds the peak. Several cuts may be needed before any pays."""

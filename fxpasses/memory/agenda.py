@@ -1,0 +1,128 @@
+"""A whole step as the planner sees it: the calls of compiled graphs that wait for backward."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from .. import _torch
+from ..graph.nodes import tensor_of
+from ..graph.storage import storage_of
+from .allocation import totals_of
+from .course import END, NEVER, Claim, Course, Port
+from .schedule import Pick, Schedule, Stop
+
+
+class Call:
+    """One call of a graph. It knows its tensors by their storages, and keeps none alive."""
+
+    def __init__(self, course: Course, args: Sequence[Any]) -> None:
+        self.course, self.sizes = course, course.sizes_of(args)
+        self.sized = course.sized(self.sizes)
+        self.picks: Sequence[Pick] | None = None  # Until forward runs.
+        # The user's hooks may keep nothing of what is saved, and expect the same of each call.
+        self.is_hooked = _torch.tensors.has_saved_tensor_hooks()
+        trained = [port for port in course.inputs if args[port.index].requires_grad]
+        self.weights = {id(args[p.index]): p for p in trained if args[p.index].is_leaf}
+        made = (port for port in course.inputs if id(args[port.index]) not in self.weights)
+        self.inputs = [
+            (port, _identity(args[port.index]), args[port.index].requires_grad) for port in made
+        ]
+        self.outputs: list[tuple[Port, Any]] = [(port, object()) for port in course.outputs]
+
+    def returned(self, results: Sequence[Any]) -> None:
+        self.outputs = [(port, _identity(results[port.index])) for port in self.course.outputs]
+
+
+class Share(NamedTuple):
+    """A part of a peak."""
+
+    node: Node
+    nbytes: int
+    kind: str
+
+
+class Agenda:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+        self.places = [(call, i) for call in calls for i in range(len(call.sized.stops))]
+        self._claims = list(self._all_claims())
+        length = len(self.places)
+        forward = totals_of(((claim.nbytes, claim.forward) for claim in self._claims), length)
+        backward = totals_of(((claim.nbytes, claim.backward) for claim in self._claims), length)
+        self.stops = tuple(map(_stop, self.places, forward, backward))
+
+    def shares(self, schedule: Schedule) -> list[Share]:
+        """What is alive at the schedule's peak."""
+        is_forward = schedule.peak not in schedule.backward
+        place = (schedule.forward if is_forward else schedule.backward).index(schedule.peak)
+        found = [
+            Share(claim.node, claim.nbytes, "gradient" if claim.is_gradient else "saved")
+            for claim in self._claims
+            if place in (claim.forward if is_forward else claim.backward)
+        ]
+        for at, ((call, i), pick) in enumerate(zip(self.places, schedule.picks, strict=True)):
+            if at > place or (call.is_hooked and at < place):
+                continue
+            menu = call.course.menus[i]
+            level = menu.levels[pick.level]
+            running = (level.lean_forward or menu.forward) if is_forward else level.backward
+            with call.course.assuming(call.sizes):
+                lives = (level.held if at < place else running).at_peak()
+            kind = "saved" if at < place else "in use"
+            found += [Share(life.node, life.nbytes, kind) for life in lives]
+            if self.stops[at].input_bytes and (at == place or not pick.drops_input):
+                node = call.course.remade_nodes(i)[0]
+                found.append(Share(node, self.stops[at].input_bytes, "saved"))
+        return found
+
+    def _all_claims(self) -> Iterator[Claim]:
+        start = 0
+        makers: dict[Hashable, tuple[int, Claim]] = {}
+        read: Counter[Hashable] = Counter()
+        weights: dict[int, Claim] = {}
+        for call in self.calls:
+            sized = call.sized
+            for claim in sized.claims:
+                halves = (range(start + r.start, start + r.stop) for r in claim[2:4])
+                if not call.is_hooked or claim.is_gradient:
+                    yield claim._replace(forward=next(halves), backward=next(halves))
+            for key, port in call.weights.items():
+                # It exists from the backward of its last use, whose profile has it.
+                size = sized.nbytes[port.node]
+                weights[key] = Claim(port.node, size, NEVER, range(start + port.last), True)
+            for port, key, has_gradient in call.inputs:
+                size, first = sized.nbytes[port.node], start + port.first
+                if has_gradient:
+                    since = makers[key][0] + 1 if key in makers else start
+                    yield Claim(port.node, size, NEVER, range(since, start + port.last), True)
+                if has_gradient and key not in makers and not read[key] and not call.is_hooked:
+                    yield Claim(port.node, size, range(first, END), range(first, END))
+                read[key] += 1
+            for port, key in call.outputs:
+                # The caller may hold it through all of backward.
+                made, size = start + port.first, sized.nbytes[port.node]
+                if key not in makers and not read[key]:
+                    makers[key] = made, Claim(port.node, size, range(made + 1, END), range(END))
+            start += len(sized.stops)
+        yield from weights.values()
+        for key, (_, claim) in makers.items():
+            if not (isinstance(key, _torch.StorageWeakRef) and key.expired()):
+                yield claim._replace(backward=claim.forward) if read[key] else claim
+
+
+def _stop(place: tuple[Call, int], forward: int, backward: int) -> Stop:
+    call, index = place
+    stop = call.sized.stops[index]
+    if call.is_hooked:
+        stop = Stop((stop.options[0]._replace(held=0),))
+    picked = call.picks[index] if call.picks else None
+    return stop._replace(beside_forward=forward, beside_backward=backward, picked=picked)
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    """A subclass may have no storage."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor_of(tensor) is not None
+    return storage_of(tensor) if is_plain else id(tensor)

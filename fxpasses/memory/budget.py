@@ -1,0 +1,91 @@
+"""A budget as people type it, the schedule that meets it, and what to say if none does."""
+
+import math
+import numbers
+import re
+import unicodedata
+from collections import Counter
+from fractions import Fraction
+from typing import Literal
+
+from ..errors import FxPassesError
+from ..graph.listing import dtype_name
+from ..graph.source import source_of
+from ..graph.storage import tensors_in
+from .agenda import Agenda, Share
+from .schedule import Schedule, Stop, fastest, lowest
+
+Budget = int | Literal["min"]
+
+FORMS = 'give bytes, a size such as "8GB", "7.5 GiB" or "512mb", or "min"'
+SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+)(e[+]?\d{1,2})?\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
+MOST_SHARES = 6
+
+
+def parse_budget(value: object) -> Budget | None:
+    """GB is 1000**3 bytes, and GiB is 1024**3."""
+    if value is None:
+        return None
+    size: Fraction | None = None
+    if isinstance(value, str):
+        text = unicodedata.normalize("NFKC", value).strip().strip("\ufeff").strip().lower()
+        if text == "min":
+            return "min"
+        if re.search(r"\d,\d", text):
+            raise FxPassesError(
+                f"memory_budget {value!r} has a comma, which could mark decimals or thousands; "
+                + FORMS
+            )
+        if match := SIZE.fullmatch(text):
+            digits, exponent, prefix, is_binary = match.groups(default="")
+            unit = (1024 if is_binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0)
+            size = Fraction(digits.replace("_", "") + exponent) * unit
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
+        size = Fraction(float(value))
+    if size is None or size < 1:
+        raise FxPassesError(f"memory_budget cannot be {value!r}; {FORMS}")
+    return math.floor(size)
+
+
+def within(stops: tuple[Stop, ...], budget: Budget) -> Schedule | None:
+    return fastest(stops, lowest(stops).peak if budget == "min" else budget)
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def refusal(agenda: Agenda, least: Schedule, budget: Budget) -> str:
+    earlier = len(agenda.calls) - 1
+    waiting = f", with {earlier} earlier call(s) that wait for backward," if earlier else ""
+    lines = [
+        f"memory_budget={budget} ({format_bytes(int(budget))}) cannot be met: this step{waiting} "
+        f"needs at least memory_budget={least.peak} ({format_bytes(least.peak)}). At that peak:"
+    ]
+    lines += [f"{format_bytes(size):>12}  {text}" for text, size in make_up(agenda, least)]
+    return "\n".join(lines)
+
+
+def make_up(agenda: Agenda, schedule: Schedule) -> list[tuple[str, int]]:
+    """The largest kinds of tensor at the peak, each with its bytes. They add up to the peak."""
+    sizes: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    for share in agenda.shares(schedule):
+        sizes[text := _described(share)] += share.nbytes
+        counts[text] += 1
+    rows = [(f"{counts[text]} x {text}", size) for text, size in sizes.most_common(MOST_SHARES)]
+    rest = schedule.peak - sum(size for _, size in rows)
+    return [*rows, ("smaller tensors, and a margin", rest)] if rest > 0 else rows
+
+
+def _described(share: Share) -> str:
+    node = share.node
+    if share.kind == "gradient" and node.op == "placeholder":
+        return "gradient of a weight or an input"
+    tensor = tensors_in([node])[0]
+    source = source_of(node) or next(filter(None, map(source_of, node.users)), "")
+    where = f", {source}" if source else ""
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}, {share.kind}{where}"

@@ -1,0 +1,140 @@
+"""Which level each segment of a step takes, by a dynamic program.
+
+Forward runs the segments in order, and backward in reverse. So all that a segment's choice has to
+know of the earlier ones is how many bytes they hold.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+# The most inputs in a row that are made again from one that is kept.
+LONGEST_GROUP = 8
+# Partial plans that hold within this share of each other count as one.
+GRAIN = 1 / 256
+
+
+class Option(NamedTuple):
+    """One level of a segment. Each peak includes what the segment holds."""
+
+    held: int
+    forward: int
+    backward: int
+    time: int
+
+
+class Pick(NamedTuple):
+    level: int = 0
+    drops_input: bool = False  # If so, the segment before runs once more to make it.
+
+
+class Stop(NamedTuple):
+    """A segment at its place in a step."""
+
+    options: tuple[Option, ...]
+    # What else is alive during its two halves, whatever is picked.
+    beside_forward: int = 0
+    beside_backward: int = 0
+    input_bytes: int = 0  # Of the inputs that the segment before can make again.
+    remaking: Option = Option(0, 0, 0, 0)  # Of doing so. Only its backward and its time count.
+    # Once forward has run, what has been dropped stays dropped.
+    picked: Pick | None = None
+
+
+class Schedule(NamedTuple):
+    picks: tuple[Pick, ...]
+    forward: tuple[int, ...]  # The peak of each segment's half.
+    backward: tuple[int, ...]
+    time: int
+
+    @property
+    def peak(self) -> int:
+        return max(self.forward + self.backward, default=0)
+
+
+class _Partial(NamedTuple):
+    held: int
+    time: int
+    peak: int
+    trail: Any  # The trail before it, the last pick, and that pick's two peaks.
+
+
+@functools.lru_cache(maxsize=4096)
+def fastest(stops: tuple[Stop, ...], limit: int) -> Schedule | None:
+    """None if nothing fits. Of equally fast schedules it takes the lowest."""
+    found = _search(stops, limit, lambda partial: (partial.time, partial.peak))
+    return found or (lowest(stops) if lowest(stops).peak <= limit else None)
+
+
+@functools.lru_cache(maxsize=1024)
+def lowest(stops: tuple[Stop, ...]) -> Schedule:
+    found = _search(stops, math.inf, lambda partial: (partial.peak, partial.time))
+    assert found is not None
+    return found
+
+
+def _search(
+    stops: tuple[Stop, ...], limit: float, rank: Callable[[_Partial], tuple[int, int]]
+) -> Schedule | None:
+    grain = GRAIN * sum(stop.options[0].held + stop.input_bytes for stop in stops)
+    # By how many segments in a row have dropped their input.
+    fronts: dict[int, list[_Partial]] = {0: [_Partial(0, 0, 0, None)]}
+    for index in range(len(stops)):
+        reached: dict[int, list[_Partial]] = defaultdict(list)
+        for dropped, front in fronts.items():
+            for pick, (adds, forward, backward, takes) in _moves(stops, index, dropped):
+                need, into = max(forward, backward), reached[(dropped + 1) * pick.drops_input]
+                for held, time, peak, trail in front:
+                    if held + need > limit:
+                        break
+                    step = trail, pick, forward and held + forward, held + backward
+                    into.append(_Partial(held + adds, time + takes, max(peak, held + need), step))
+        fronts = {key: _front(found, grain, rank) for key, found in reached.items() if found}
+    best = min((partial for front in fronts.values() for partial in front), key=rank, default=None)
+    if best is None:
+        return None
+    steps, trail = [], best.trail
+    while trail is not None:
+        trail, *last = trail
+        steps.append(last)
+    picks, forwards, backwards = zip(*reversed(steps), strict=True)
+    return Schedule(picks, forwards, backwards, best.time)
+
+
+def _moves(stops: tuple[Stop, ...], index: int, dropped: int) -> Iterator[tuple[Pick, Option]]:
+    """Each pick, with what it adds to the bytes that earlier segments hold."""
+    stop = stops[index]
+    so_far = stop.picked or Pick()
+    # The first of a group to run backward makes all of the group's inputs again.
+    group = stops[index - dropped : index + 1]
+    remade = sum(each.input_bytes for each in group)
+    remaking = max(each.remaking.backward for each in group)
+    for level, option in list(enumerate(stop.options))[so_far.level :]:
+        forward = 0 if stop.picked else stop.beside_forward + stop.input_bytes + option.forward
+        if not so_far.drops_input:
+            backward = stop.beside_backward + stop.input_bytes + option.backward
+            held = option.held + stop.input_bytes
+            yield Pick(level), Option(held, forward, backward, option.time)
+        if stop.input_bytes and (so_far.drops_input or dropped < LONGEST_GROUP):
+            own = max(option.backward, option.held + remaking - stop.input_bytes)
+            backward, time = stop.beside_backward + remade + own, option.time + stop.remaking.time
+            yield Pick(level, True), Option(option.held, forward, backward, time)
+
+
+def _front(
+    partials: list[_Partial], grain: float, rank: Callable[[_Partial], tuple[int, int]]
+) -> list[_Partial]:
+    """Those that no other beats while it holds less, by the bytes that they hold."""
+    front: list[_Partial] = []
+    start = 0
+    for partial in sorted(partials, key=lambda each: (each.held, rank(each))):
+        if front and rank(partial) >= rank(front[-1]):
+            continue
+        if len(front) > 1 and partial.held - start < grain:
+            front[-1] = partial
+        else:
+            front.append(partial)
+            start = partial.held
+    return front
