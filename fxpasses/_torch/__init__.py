@@ -17,6 +17,7 @@ from . import (
     tensors,
     tracing,
     version,
+    wrapper,
 )
 from .symbols import SYMBOLS, load
 
@@ -33,6 +34,7 @@ __all__ = [
     "tensors",
     "tracing",
     "version",
+    "wrapper",
 ]
 
 

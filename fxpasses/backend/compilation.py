@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from .. import _torch
 from ..graph.meta import KEEP_STRIDES, NO_REUSE
-from ..graph.nodes import outputs, tensor_of
+from ..graph.nodes import outputs, tensor_of, value_of
 from ..graph.segments import Boundary, Segment, split, uncut
 from ..graph.source import running_at
 from ..graph.views import is_forbidden
@@ -23,6 +23,7 @@ from ..runtime.ledger import WithinBudget
 from .forms import LazyForms
 from .garbage_collection import collecting_rarely
 from .options import own_partitioner
+from .rehearsal import rehearsed
 from .segments import Compiled, compile_chain
 from .sidecar import Sidecar
 from .stages import Stages
@@ -118,7 +119,12 @@ class Compilation:
     def _compile(self, graph_module: GraphModule, stages: Stages) -> Callable[..., Any]:
         def compile_half(half: GraphModule, example_inputs: Any, **options: Any) -> Any:
             if options.get("is_inference"):
-                return generate(_for_inference(half, stages), example_inputs, **options)
+                half = _for_inference(half, stages)
+                examples = [value_of(node) for node in half.graph.find_nodes(op="placeholder")]
+                code = generate(half, example_inputs, **options)
+                if stages.menu is not None:
+                    stages.menu.forward.settle(rehearsed(code, examples))
+                return code
             if options.get("is_backward"):
                 return (forms[0].take_backward if forms else generate)(
                     half, example_inputs, **options
@@ -154,6 +160,11 @@ class Compilation:
         # The cache of generated code is keyed on the rewritten graphs, so it is never stale.
         uncached = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
         aot_patches = uncached if key is None else {}
+        if self.budget is not None:
+            # Forms of backward are compiled before forward runs, when `retain_graph` is not known.
+            aot_patches |= {"force_non_lazy_backward_lowering": True, "donated_buffer": False}
+            # All forms of forward have to lay out what they save alike.
+            patches["comprehensive_padding"] = False
         if any(map(is_forbidden, graph_module.graph.nodes)):
             # Folding constants, and replaying views after the graph, both take a copy for a view.
             patches["joint_graph_constant_folding"] = False

@@ -16,6 +16,7 @@ from ..memory.levels import Menu
 from ..passes.repeat_within_budget import backward_of, forward_of
 from ..passes.repeat_within_budget.rejoined import Rejoined, is_symbolic
 from ..runtime.forms import Code, run_backward, run_forward
+from .rehearsal import rehearsed
 
 
 @dataclass
@@ -42,68 +43,67 @@ class LazyForms:
 
     def take_forward(self, half: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         self._forward = _Half(_torch.graphs.copy_graph_module(half), _examples(half), options)
-        # A lean forward has to lay out what it saves as this one does, and is told only the order.
-        has_lean = any(level.lean_forward for level in self.menu.levels)
-        with _torch.inductor_config.patch({"comprehensive_padding": False} if has_lean else {}):
-            self._whole_forward = self._compile(half, inputs, **options)
+        self._whole_forward = self._compile(half, inputs, **options)
         self._strides = _torch.inductor.chosen_output_strides()
+        self.menu.forward.settle(rehearsed(self._whole_forward, self._forward.inputs))
         return _torch.inductor.boxed(functools.partial(run_forward, self))
 
     def take_backward(self, half: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         self._backward = _Half(half, inputs, options)
         self._pair = Rejoined(self._forward.graph_module, half, self.menu.num_saved)
         sizes = sum(map(is_symbolic, self._pair.saved))
-        for index, level in enumerate(self.menu.levels if sizes else ()):
-            self.backward(index)
-            self.forward(index if level.lean_forward else 0)
-        if sizes and self.menu.remaking:
-            self.remaking()
+        if self._generates_code:
+            self.menu.prepare = self._prepare
+            for index in range(len(self.menu.levels) if sizes else 0):
+                self._prepare(index, self.menu.remaking is not None)
+        else:
+            for profile in self.menu.profiles():
+                profile.settle(None)
         return _torch.inductor.boxed(functools.partial(run_backward, self, sizes))
 
+    def _prepare(self, index: int, remakes: bool) -> bool:
+        level, remaking = self.menu.levels[index], self.menu.remaking if remakes else None
+        if level.backward.is_settled and (remaking is None or remaking.profile.is_settled):
+            return False
+        self.backward(index)
+        self.forward(index if level.lean_forward else 0)
+        if remaking:
+            self.remaking()
+        return True
+
     def _forward_at(self, index: int) -> Code:
-        if not index:
+        source, count, level = self._forward, self.menu.num_saved, self.menu.levels[index]
+        if level.lean_forward is None:
             return self._whole_forward
-        source, count = self._forward, self.menu.num_saved
-        with source.resumed(), _torch.inductor_config.patch(comprehensive_padding=False):
-            level = self.menu.levels[index]
+        with source.resumed():
             half = forward_of(source.graph_module, count, level, is_compiled=self._generates_code)
             _lay_out_saved(half, count, self._strides, level.dropped)
-            return self._compile(half, source.inputs, **source.options)
+            code = self._compile(half, source.inputs, **source.options)
+            level.lean_forward.settle(rehearsed(code, source.inputs))
+        return code
 
     def _backward_at(self, index: int) -> Code:
-        source, level = self._backward, self.menu.levels[index]
+        source, pair, level = self._backward, self._pair, self.menu.levels[index]
         with source.resumed():
-            half = backward_of(self._pair, level, is_compiled=self._generates_code)
-            emptied = {self._pair.received[place] for place in level.dropped}
-            given = source.graph_module.graph.find_nodes(op="placeholder")
-            # AOTAutograd's examples have the strides that forward's code chose.
-            choices = zip(given, _examples(half), source.inputs, strict=True)
-            inputs = [empty if node in emptied else real for node, empty, real in choices]
-            return self._compile(half, inputs, **source.options)
+            half = backward_of(pair, level, is_compiled=self._generates_code)
+            inputs = list(source.inputs)  # They have the strides that forward's code chose.
+            for position in map(pair.positions.__getitem__, level.dropped):
+                inputs[position] = _examples(half)[position]
+            code = self._compile(half, inputs, **source.options)
+            owned = [pair.positions[place] for place in pair.owned() - level.dropped]
+            level.backward.settle(rehearsed(code, inputs, owned))
+        return code
 
     def _remaking(self) -> Code:
-        remaking = self.menu.remaking
+        source, remaking = self._backward, self.menu.remaking
         assert remaking is not None
-        half = _torch.graphs.copy_graph_module(remaking.graph_module)
-        strides = self._strides[-self.menu.num_saved :] or [None] * self.menu.num_saved
-        with self._forward.resumed():
-            pairs = zip(remaking.places, _examples(half), strict=True)
-            inputs = [_laid_out(example, strides[place]) for place, example in pairs]
+        with source.resumed():
+            half = _torch.graphs.copy_graph_module(remaking.graph_module)
+            inputs = [source.inputs[self._pair.positions[place]] for place in remaking.places]
             _torch.inductor.keep_output_strides(half, list(range(len(remaking.outputs))))
-            return self._compile(half, inputs, cudagraphs=_torch.BoxedBool(False))
-
-
-def _laid_out(example: Any, strides: Sequence[Any] | None) -> Any:
-    """As forward's code leaves it. That code pads only sizes that are not symbolic."""
-    if not isinstance(example, torch.Tensor) or strides is None:
-        return example
-    if example_sizes(example.stride()) == example_sizes(strides):
-        return example
-    with example.fake_mode:  # type: ignore[attr-defined]
-        if all(isinstance(size, int) for size in example.shape):
-            return example.new_empty_strided(example.shape, example_sizes(strides))
-        order = _order(strides)
-        return example.permute(order).contiguous().permute(inverse_order(order))
+            code = self._compile(half, inputs, cudagraphs=_torch.BoxedBool(False))
+            remaking.profile.settle(rehearsed(code, inputs))
+        return code
 
 
 def _order(strides: Sequence[Any]) -> list[int]:

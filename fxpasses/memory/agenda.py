@@ -11,7 +11,7 @@ from .. import _torch
 from ..graph.nodes import tensor_of
 from ..graph.storage import storage_of
 from .allocation import totals_of
-from .course import END, NEVER, Claim, Course, Port
+from .course import END, NEVER, Claim, Course, Port, Sized
 from .schedule import Pick, Schedule, Stop
 
 
@@ -20,7 +20,6 @@ class Call:
 
     def __init__(self, course: Course, args: Sequence[Any]) -> None:
         self.course, self.sizes = course, course.sizes_of(args)
-        self.sized = course.sized(self.sizes)
         self.picks: Sequence[Pick] | None = None  # Until forward runs.
         # The user's hooks may keep nothing of what is saved, and expect the same of each call.
         self.is_hooked = _torch.tensors.has_saved_tensor_hooks()
@@ -31,6 +30,10 @@ class Call:
             (port, _identity(args[port.index]), args[port.index].requires_grad) for port in made
         ]
         self.outputs: list[tuple[Port, Any]] = [(port, object()) for port in course.outputs]
+
+    @property
+    def sized(self) -> Sized:
+        return self.course.sized(self.sizes)
 
     def returned(self, results: Sequence[Any]) -> None:
         self.outputs = [(port, _identity(results[port.index])) for port in self.course.outputs]
@@ -53,6 +56,10 @@ class Agenda:
         forward = totals_of(((claim.nbytes, claim.forward) for claim in self._claims), length)
         backward = totals_of(((claim.nbytes, claim.backward) for claim in self._claims), length)
         self.stops = tuple(map(_stop, self.places, forward, backward))
+
+    def picks_by_call(self, schedule: Schedule) -> list[tuple[Call, list[Pick]]]:
+        picks = iter(schedule.picks)
+        return [(call, [next(picks) for _ in call.course.menus]) for call in self.calls]
 
     def shares(self, schedule: Schedule) -> list[Share]:
         """What is alive at the schedule's peak."""

@@ -12,8 +12,8 @@ from .. import _torch
 from ..graph.nodes import outputs, tensor_of, value_of
 from ..graph.segments import Segment
 from .handover import bytes_of
-from .levels import Menu, with_margin
-from .schedule import Option, Stop
+from .levels import Menu
+from .schedule import Option, Pick, Stop
 
 END = sys.maxsize // 2
 NEVER = range(0)
@@ -79,8 +79,15 @@ class Course:
         self.remade = [self._remade(i) for i in range(len(segments))]
         self.sized = functools.lru_cache(maxsize=1024)(self._sized)
 
-    def first_reader(self, node: Node) -> int:
-        return self._readers[node][0]
+    def prepare(self, picks: Sequence[Pick]) -> bool:
+        """Compile the forms that these need. Returns whether the figures have changed by that."""
+        remakes = [pick.drops_input for pick in picks[1:]] + [False]
+        needs = zip(self.menus, picks, remakes, strict=True)
+        # Not `any`, which would stop at the first.
+        changes = sum(menu.prepare(pick.level, again) for menu, pick, again in needs)
+        if changes:
+            self.sized.cache_clear()
+        return bool(changes)
 
     def sizes_of(self, args: Sequence[Any]) -> tuple[int, ...]:
         places = self._symbols.values()
@@ -106,9 +113,9 @@ class Course:
         with self.assuming(sizes):
             menus = {id(menu): menu for menu in self.menus}
             options = {key: menu.options() for key, menu in menus.items()}
-            forward = {key: with_margin(menu.forward.peak()) for key, menu in menus.items()}
+            forward = {key: menu.forward.bound() for key, menu in menus.items()}
             remaking = {
-                key: Option(0, 0, with_margin(menu.remaking.profile.peak()), menu.remaking.time)
+                key: Option(0, 0, menu.remaking.profile.bound(), menu.remaking.time)
                 for key, menu in menus.items()
                 if menu.remaking
             }

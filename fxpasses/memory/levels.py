@@ -1,7 +1,7 @@
 """The ways in which one segment can run under a budget, and their bytes at any sizes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch.fx import GraphModule
@@ -13,8 +13,12 @@ from .allocation import Life, totals_of
 from .operators import scratch_of
 from .schedule import Option
 
-# The model's peak is short by at most this share of what comes and goes within a half.
-MARGIN = 0.1
+# What a peak may be short by, as shares of what comes and goes within the half. Generated code
+# shows all but what a library takes for itself.
+MARGIN_OF_MODEL, MARGIN_OF_CODE = 0.1, 0.03
+
+# Bytes at the sizes that are being assumed, and the turns through which they count.
+Amount = tuple[Callable[[], int], range]
 
 
 class Profile:
@@ -26,10 +30,25 @@ class Profile:
         tensors = (tensors_in([life.node])[:1] for life in self._lives)
         self._shapes = [tuple(found[0].shape) if found else () for found in tensors]
         self._elements = [max(1, math.prod(example_sizes(shape))) for shape in self._shapes]
+        self.is_settled = False
+        self._changes: Sequence[Amount] | None = None
+
+    def settle(self, changes: Sequence[Amount] | None) -> None:
+        """`changes` are what the generated code does to the bytes at the start, if it tells."""
+        self.is_settled, self._changes = True, changes
 
     def peak(self) -> int:
         """At the sizes that are being assumed."""
-        return max(self._totals(self._resized()))
+        totals = self._totals(self._resized())
+        if self._changes is None:
+            return max(totals)
+        length = 1 + max((turns.start for _, turns in self._changes), default=0)
+        return totals[0] + max(totals_of(((size(), at) for size, at in self._changes), length))
+
+    def bound(self, held: int = 0) -> int:
+        """The peak with its margin. A form that is yet to be compiled has the benefit of doubt."""
+        margin = MARGIN_OF_MODEL if self.is_settled and self._changes is None else MARGIN_OF_CODE
+        return (peak := self.peak()) + int(margin * max(0, peak - held))
 
     def at_peak(self) -> list[Life]:
         lives = self._resized()
@@ -88,18 +107,22 @@ class Menu:
     saved_outputs: frozenset[int] = frozenset()
     remaking: Remaking | None = None
 
+    # Compiles the forms that a pick needs. Returns whether any profile was not yet settled.
+    prepare: Callable[[int, bool], bool] = lambda level, remakes: False
+
+    def profiles(self) -> list[Profile]:
+        found = [self.forward, self.remaking and self.remaking.profile]
+        found += [half for level in self.levels for half in (level.backward, level.lean_forward)]
+        return [profile for profile in found if profile is not None]
+
     def options(self) -> tuple[Option, ...]:
-        options = []
+        options, whole = [], self.forward
         for level in self.levels:
-            held, forward = level.held.peak(), (level.lean_forward or self.forward).peak()
-            peaks = (with_margin(peak, held) for peak in (forward, level.backward.peak()))
-            options.append(Option(held, *peaks, level.time))  # type: ignore[call-arg]
+            held = level.held.peak()
+            forward = min(half.bound(held) for half in (whole, level.lean_forward) if half)
+            options.append(Option(held, forward, level.backward.bound(held), level.time))
         return tuple(options)
 
 
 # That of a graph which computes nothing.
 EMPTY = Menu(Profile(()), [Level(frozenset(), False, Profile(()), Profile(()), 0)])
-
-
-def with_margin(peak: int, held: int = 0) -> int:
-    return peak + int(MARGIN * max(0, peak - held))

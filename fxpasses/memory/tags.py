@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..graph.builder import Builder, reroute
+from ..graph.builder import Builder, erase_unused, reroute
 from ..graph.halves import ancestors, is_to_be_rebuilt
 from ..graph.meta import WHY_SAVED
 from ..graph.nodes import is_collective, tensor_of, value_of
@@ -65,6 +65,13 @@ def _make_wait(node: Node, first: Node) -> None:
     # `control_deps` would turn its caches off.
     same = build.call(aten.where.self, build.call(aten.ne.Scalar, element, 0), node, node)
     reroute(readers, node, same)
+
+
+def remove_waits(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.where.self):
+        if node.args[1] is node.args[2] and value_of(node.args[0]).ndim == 0:
+            node.replace_all_uses_with(node.args[1])
+            erase_unused(node)
 
 
 def _save(node: Node, is_needed_by_forward: bool) -> None:

@@ -33,24 +33,32 @@ class Ledger:
             self._waiting = [each for each in self._waiting if any(ref() for ref in each[1])]
             if not (self._waiting or any(menu.num_saved for menu in call.course.menus)):
                 return None
-            agenda = Agenda([*(earlier for earlier, _ in self._waiting), call])
-            schedule = within(agenda.stops, budget)
-            if schedule is None:
-                least = lowest(agenda.stops)
-                raise MemoryBudgetError(refusal(agenda, least, budget), least.peak)
-            picks = iter(schedule.picks)
-            for earlier, refs in self._waiting:
-                before, earlier.picks = earlier.picks or (), [next(picks) for _ in refs]
-                for ref, old, new in zip(refs, before, earlier.picks, strict=True):
+            agenda, schedule = _planned([*(earlier for earlier, _ in self._waiting), call], budget)
+            *others, (_, call.picks) = agenda.picks_by_call(schedule)
+            for (earlier, picks), (_, refs) in zip(others, self._waiting, strict=True):
+                for ref, old, new in zip(refs, earlier.picks or (), picks, strict=True):
                     if new != old and (visit := ref()) is not None:
                         visit.take(new)
-            call.picks = list(picks)
-            visits = _visits(call, agenda, schedule, budget)
+                earlier.picks = picks
+            visits = _visits(call, agenda, schedule)
             self._waiting.append((call, list(map(weakref.ref, visits))))
             return visits, agenda, schedule
 
 
-def _visits(call: Call, agenda: Agenda, schedule: Schedule, budget: Budget) -> list[Visit]:
+def _planned(calls: Sequence[Call], budget: Budget) -> tuple[Agenda, Schedule]:
+    """A form's code may take more than the model said, so it plans until all of its are compiled."""
+    while True:
+        agenda = Agenda(calls)
+        fitting = within(agenda.stops, budget)
+        schedule = fitting or lowest(agenda.stops)
+        if not sum(call.course.prepare(picks) for call, picks in agenda.picks_by_call(schedule)):
+            break
+    if fitting is None:
+        raise MemoryBudgetError(refusal(agenda, schedule, budget), schedule.peak)
+    return agenda, schedule
+
+
+def _visits(call: Call, agenda: Agenda, schedule: Schedule) -> list[Visit]:
     visits: list[Visit] = []
     count = len(call.sized.stops)
     halves = zip(agenda.stops[-count:], schedule.forward[-count:], strict=True)

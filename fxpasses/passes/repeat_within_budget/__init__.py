@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from ... import _torch
 from ...graph.builder import Builder
 from ...graph.halves import inputs_at, outputs_at
-from ...graph.meta import ANCHOR, WHY_SAVED
+from ...graph.meta import ANCHOR, KEEP_STRIDES, WHY_SAVED
 from ...graph.nodes import input_index, nbytes, outputs, tensor_of, value_of
 from ...graph.segments import Boundary
 from ...graph.storage import view_root
@@ -93,6 +93,8 @@ def _with_anchors(
     ticket = build.call(aten.empty.memory_format, [0], device=value_of(build.origin).device)
     new = [ticket, *(_private_copy(n, build) if choice.needs_copy(n) else n for n in new)]
     _save_too(pair, new)
+    for node in (*own, *(node for node in new if node.op == "placeholder")):
+        node.meta[KEEP_STRIDES] = True  # Or Inductor might save a copy in another layout.
     return Rejoined(forward, backward, len(pair.saved) + len(new)), anchors, remade
 
 
@@ -170,7 +172,7 @@ def _level(
     live = _live(pair, forward, backward, context)
     # Forward makes the peak only where it needs more than backward.
     whole, lean = max(first.forward), max(live.forward)
-    is_lean = whole > max(live.backward) and lean < (1 - LEAST_GAIN) * whole
+    is_lean = (dropped or in_chunks) and whole > max(live.backward) and lean < (1 - LEAST_GAIN) * whole
     return dataclasses.replace(
         level,
         held=Profile(live.saved),

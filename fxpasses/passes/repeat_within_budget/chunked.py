@@ -5,6 +5,7 @@ from torch.fx import GraphModule, Node
 from ... import _torch
 from ...graph.builder import UnknownLength
 from ...graph.nodes import example_sizes, value_of
+from ...memory.tags import remove_waits
 from ..chunk_cross_entropy.heads import has_one_weight, widens
 from ..chunk_cross_entropy.outline import outline
 from ..chunk_cross_entropy.regions import Refusal
@@ -16,6 +17,7 @@ def chunked(half: GraphModule, *, is_compiled: bool) -> GraphModule | None:
     names = {node.name for node in half.graph.nodes if _starts_wide_rows(node)}
     while names:
         trial = _torch.graphs.copy_graph_module(half)
+        remove_waits(trial.graph)  # Each would split a loop in two.
         try:
             heads = restated(trial.graph, [n for n in trial.graph.nodes if n.name in names])
             outline(trial.graph, heads, is_compiled=is_compiled)

@@ -1,5 +1,6 @@
 """A segment's two halves seen as one again, and the graphs that repeat forward's work from them."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ class Rejoined:
         # Backward takes the sizes first.
         places = sorted(range(num_saved), key=lambda i: not is_symbolic(self.saved[i]))
         self.received = dict(zip(places, backward.graph.find_nodes(op="placeholder"), strict=False))
+        self.positions = {place: position for position, place in enumerate(places)}
         self.returned = {view_root(node) for node in self.results if isinstance(node, Node)}
         self._mutated = mutated_inputs(forward.graph)
         # From a value of forward to the place at which a repeated operator may read it.
@@ -43,6 +45,12 @@ class Rejoined:
 
     def is_callers(self, node: Node) -> bool:
         return view_root(node).op == "placeholder" or view_root(node) in self.returned
+
+    def owned(self) -> set[int]:
+        """The places of the tensors that nothing else holds, so that backward can free them."""
+        roots = Counter(map(view_root, self.saved))
+        tensors = ((i, node) for i, node in enumerate(self.saved) if tensor_of(node) is not None)
+        return {i for i, n in tensors if roots[view_root(n)] == 1 and not self.is_callers(n)}
 
     def needed(self) -> list[Node]:
         """The values of forward that backward's own steps read."""
