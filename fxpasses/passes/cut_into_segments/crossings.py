@@ -15,7 +15,7 @@ from ...graph.modes import changes_modes
 from ...graph.nodes import data_users, outputs, tensor_of, torch_name, value_of
 from ...graph.segments import is_float_input, is_size
 from ...graph.storage import storages_of, tensors_in
-from ...memory.handover import bytes_of, is_saved_anyway
+from ...memory.handover import bytes_of, is_saved_anyway, made_by
 from ..chunk_cross_entropy.heads import BEYOND_AN_MLP, wide_from, widens
 
 
@@ -58,13 +58,17 @@ class Crossings:
         return list(itertools.accumulate(changes))
 
     def _of_logits(self) -> Iterator[Obstacle]:
+        cheap = {node for node in self._steps if not made_by([node])}
         for first, node in enumerate(self._steps):
             is_product = torch_name(node) in ("linear", "matmul") or node.target is operator.matmul
             values = tensors_in([*node.args[:1], node]) if is_product else []
             if len(values) == 2 and values[1].ndim and widens(values[0], values[1], BEYOND_AN_MLP):
-                last = max(self._last_use.get(n, first) for n in wide_from(node, self._position))
+                wide = wide_from(node, cheap)
+                last = max(self._last_use.get(each, first) for each in wide)
                 reason = "logits would cross it, and could not be made a chunk at a time"
-                yield Obstacle(first, last, node, reason)
+                # What another matmul reads is no head's, but an MLP's or an adapter's.
+                if not made_by(user for each in wide for user in data_users(each)):
+                    yield Obstacle(first, last, node, reason)
 
     def _of_values(self) -> Iterator[Obstacle]:
         inputs = self._graph.find_nodes(op="placeholder")
