@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
+from torch.utils.checkpoint import checkpoint
 
 from . import _torch
 from .backend.compilation import Compilation
@@ -15,10 +16,14 @@ from .backend.reporting import compile_and_record
 from .errors import FxPassesError
 from .exported import rewrite
 from .graph.storage import storage_of
+from .memory.agenda import Agenda, Call
+from .memory.budget import Budget, parse_budget
+from .memory.course import Course
 from .passes import pipeline_of
 from .pipeline import PassLike, Pipeline
-from .recording import Places, Recorder
+from .recording import Journal, Places, Recorder
 from .report import GraphReport, Report
+from .runtime.meta_device import meta_as_gpu
 from .runtime.rollback import rolled_back
 
 
@@ -29,15 +34,21 @@ def explain(
     *,
     passes: Iterable[PassLike] | None = None,
     dynamic: bool | None = None,
+    memory_budget: float | str | None = None,
 ) -> Report:
     """Report what the passes do, and what is saved for backward before and after them.
 
     A model or function is traced as the backend would, and runs forward once on `args`.
     For an `ExportedProgram` or a `GraphModule` the report is that of `apply`; with `args`, the
     graphs of compiling the result follow.
+
+    With a `memory_budget` it also tells whether a step fits, what is repeated for that, and what
+    other budgets would cost in time. A model on the meta device is sized as if it were on a GPU.
     """
     _check_arguments(model_or_program, args, kwargs)
-    pipeline = pipeline_of(passes)
+    pipeline, budget = pipeline_of(passes), parse_budget(memory_budget)
+    if budget is not None and args is None and kwargs is None:
+        raise FxPassesError("a memory_budget needs example inputs, which give the step's sizes")
     model: Any = model_or_program
     graphs = []
     if isinstance(model_or_program, ExportedProgram | GraphModule):
@@ -52,12 +63,12 @@ def explain(
         _torch.dynamo.scratch_dynamo(new_codes) as isolation,
         rolled_back(model, args, kwargs) as watch,
     ):
-        backend = _Tracer(pipeline, new_codes, watch)
+        backend = _Tracer(pipeline, budget, new_codes, watch)
         traced = torch.compile(
             _torch.modules.uncompiled(model), backend=backend, dynamic=dynamic, **isolation
         )
         traced(*args or (), **kwargs or {})
-    return Report(graphs + backend.graphs)
+    return Report(graphs + backend.journal.graphs())
 
 
 class _Tracer:
@@ -66,10 +77,16 @@ class _Tracer:
     __name__ = "fxpasses"
 
     def __init__(
-        self, pipeline: Pipeline, new_codes: list[CodeType], watch: Callable[..., None]
+        self,
+        pipeline: Pipeline,
+        budget: Budget | None,
+        new_codes: list[CodeType],
+        watch: Callable[..., None],
     ) -> None:
-        self.graphs: list[GraphReport] = []
-        self._pipeline, self._new_codes, self._watch = pipeline, new_codes, watch
+        self.journal = Journal()
+        self._pipeline, self._budget = pipeline, budget
+        self._new_codes, self._watch = new_codes, watch
+        self._waiting: list[Call] = []
         self._saved_outputs: set[Any] = set()
         self._places = Places(lambda tensor: storage_of(tensor) in self._saved_outputs)
 
@@ -80,18 +97,31 @@ class _Tracer:
         self._watch(inputs)
         original = _torch.graphs.copy_graph_module(graph_module)
         recorder = Recorder(self._places.of(graph_module, inputs), is_for_inductor=True)
-        with _torch.dynamo.with_own_errors():
-            compilation = Compilation(self._pipeline, "inductor", {}, inputs, generates_code=False)
-            self.graphs.append(compile_and_record(compilation, graph_module, recorder)[1])
-        saved = recorder.saved_outputs
+        with _torch.dynamo.with_own_errors(), meta_as_gpu(inputs):
+            compilation = Compilation(self._pipeline, "inductor", {}, inputs, False, self._budget)
+            self.journal.add(compile_and_record(compilation, graph_module, recorder)[1], recorder)
+        saved, course = recorder.saved_outputs, recorder.course
 
         def run(*args: Any) -> Any:
-            results = original.forward(*args)
+            results = self._planned(original, course, args) if course else original.forward(*args)
             kept = (result for i, result in enumerate(results) if i in saved)
             self._saved_outputs.update(storage_of(t) for t in kept if type(t) is torch.Tensor)
             return results
 
         return run
+
+    def _planned(self, graph_module: GraphModule, course: Course, args: Sequence[Any]) -> Any:
+        assert self._budget is not None
+        call, has_backward = Call(course, args), any(menu.num_saved for menu in course.menus)
+        if has_backward or self._waiting:
+            self.journal.was_planned(Agenda([*self._waiting, call]), self._budget)
+        if not has_backward:
+            return graph_module.forward(*args)
+        self._waiting.append(call)
+        # The step may not fit without its budget, so this run saves nothing.
+        results = checkpoint(graph_module.forward, *args, use_reentrant=False)
+        call.returned(results)
+        return results
 
 
 def _kind(program: object) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +81,12 @@ def compile_writing(
 def chosen_output_strides() -> list[Sequence[Any] | None]:
     """Those of the forward graph that has just been compiled. Backward is compiled for them."""
     return list(load("TracingContext").get().output_strides or ())
+
+
+def donate_no_buffers() -> None:
+    """Keep the backward that is being compiled from writing over what forward saved."""
+    # The config would leave None here, which AOTAutograd takes for a list that is not empty.
+    (load("TracingContext").get().fw_metadata.bw_donated_idxs or []).clear()
 
 
 def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:

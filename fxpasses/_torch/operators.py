@@ -1,8 +1,12 @@
 """An operator's schema and kernels."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from .symbols import load
 
 
 def schema(op: Any) -> Any:
@@ -32,3 +36,25 @@ def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """Run the kernel itself, so that an active dispatch mode sees only the calls that it makes."""
     key = getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device.type))
     return op.redispatch(torch.DispatchKeySet(key), *args, **kwargs)
+
+
+@contextlib.contextmanager
+def differentiable_on_meta() -> Iterator[None]:
+    """While tracing, a composite operator that has a meta kernel in Python gets no gradient."""
+    keys = torch._C.DispatchKey
+    composite = {
+        op: op.py_kernels[keys.Meta]
+        for table in load("decomposition_tables").values()
+        for op in table
+        if isinstance(op, load("OpOverload"))
+        and keys.Meta in op.py_kernels
+        and op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd)
+    }
+    for op in composite:
+        del op.py_kernels[keys.Meta]
+        op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op, kernel in composite.items():
+            op.py_impl(keys.Meta)(kernel)

@@ -48,6 +48,7 @@ SYMBOLS = {
     "compiling_in": "torch._guards:compile_context",
     "compute_view_strides": "torch._subclasses.fake_impls:_compute_stride",
     "cse": "torch._functorch.compile_utils:fx_graph_cse",
+    "decomposition_tables": "torch._decomp:global_decomposition_table",
     "dynamo_config": "torch._dynamo:config",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",

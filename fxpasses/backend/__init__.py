@@ -10,8 +10,8 @@ from .. import _torch
 from ..memory.budget import parse_budget
 from ..passes import pipeline_of
 from ..pipeline import PassLike
-from ..recording import Places, Recorder
-from ..report import GraphReport, Report
+from ..recording import Journal, Places, Recorder
+from ..report import Report
 from .compilation import Compilation
 from .garbage_collection import collecting_rarely
 from .options import budget_among, check_budget_can_hold, check_compiler, inductor_settings
@@ -42,13 +42,13 @@ class Backend:
         self._compiler: Any = compiler
         self._settings: dict[str, Any] | None = None
         self._places = Places()
-        self._graphs: list[GraphReport] = []
+        self._journal = Journal()
         self._only_logs = False
 
     @property
     def report(self) -> Report:
-        """Every graph compiled so far."""
-        return Report(list(self._graphs))
+        """Every graph compiled so far, and what a budget made of the latest step."""
+        return Report(self._journal.graphs())
 
     @collecting_rarely()
     def __call__(
@@ -69,12 +69,13 @@ class Backend:
             )
             if self._only_logs and not log.isEnabledFor(logging.INFO):
                 return compilation.run(graph_module)
-            recorder = Recorder(self._places.of(graph_module, example_inputs), is_inductor)
+            place = self._places.of(graph_module, example_inputs)
+            recorder = Recorder(place, is_inductor, self._journal.was_planned)
             compiled, record = compile_and_record(compilation, graph_module, recorder)
         if self._only_logs:
             log.info("%s", Report([record]))
         else:
-            self._graphs.append(record)
+            self._journal.add(record, recorder)
         return compiled
 
     def reset(self) -> None:

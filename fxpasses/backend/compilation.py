@@ -12,6 +12,7 @@ from ..graph.meta import KEEP_STRIDES, NO_REUSE
 from ..graph.nodes import outputs, tensor_of, value_of
 from ..graph.segments import Boundary, Segment, split, uncut
 from ..graph.source import running_at
+from ..graph.storage import tensors_in
 from ..graph.views import is_forbidden
 from ..memory.budget import Budget
 from ..memory.course import Course
@@ -161,10 +162,11 @@ class Compilation:
         uncached = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
         aot_patches = uncached if key is None else {}
         if self.budget is not None:
-            # Forms of backward are compiled before forward runs, when `retain_graph` is not known.
-            aot_patches |= {"force_non_lazy_backward_lowering": True, "donated_buffer": False}
+            aot_patches["force_non_lazy_backward_lowering"] = True
             # All forms of forward have to lay out what they save alike.
             patches["comprehensive_padding"] = False
+        if any(tensor.is_meta for tensor in tensors_in(graph_module.graph.nodes)):
+            patches["joint_graph_constant_folding"] = False  # It needs values.
         if any(map(is_forbidden, graph_module.graph.nodes)):
             # Folding constants, and replaying views after the graph, both take a copy for a view.
             patches["joint_graph_constant_folding"] = False

@@ -49,6 +49,8 @@ class LazyForms:
         return _torch.inductor.boxed(functools.partial(run_forward, self))
 
     def take_backward(self, half: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        # Backward is compiled before forward runs, when `retain_graph` is not known.
+        _torch.inductor.donate_no_buffers()
         self._backward = _Half(half, inputs, options)
         self._pair = Rejoined(self._forward.graph_module, half, self.menu.num_saved)
         sizes = sum(map(is_symbolic, self._pair.saved))

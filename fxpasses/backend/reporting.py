@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from .. import _torch
-from ..passes import ContiguousBeforeView
+from ..passes import ContiguousBeforeView, CutIntoSegments
 from ..pipeline import Pipeline
 from ..recording import Recorder
 from ..report import GraphReport, json_format
@@ -36,16 +36,19 @@ def compile_and_record(
 
 
 def _completed(recorder: Recorder, compilation: Compilation, original: GraphModule) -> GraphReport:
-    def traced_again(pipeline: Pipeline) -> Recorder:
+    def traced_again(pipeline: Pipeline, **changes: Any) -> Recorder:
         again = Recorder(recorder.place, recorder.is_for_inductor)
-        dry_run = dataclasses.replace(compilation, pipeline=pipeline, generates_code=False)
+        dry_run = dataclasses.replace(
+            compilation, pipeline=pipeline, generates_code=False, **changes
+        )
         dry_run.run(_torch.graphs.copy_graph_module(original), again)
         return again
 
     if not recorder.saw_joint_stage:
         recorder = traced_again(compilation.pipeline)
     if recorder.lost_stocks_graph:
-        # Without the rule for views, the graph might not trace at all.
-        views = [p for p in compilation.pipeline.passes if isinstance(p, ContiguousBeforeView)]
-        recorder.stock = traced_again(Pipeline(views)).stock
+        # Without the rule for views the graph might not trace, and without cuts it would be slow.
+        needed = ContiguousBeforeView | CutIntoSegments
+        passes = [p for p in compilation.pipeline.passes if isinstance(p, needed)]
+        recorder.stock = traced_again(Pipeline(passes), budget=None).stock
     return recorder.finish()

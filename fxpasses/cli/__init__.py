@@ -16,6 +16,7 @@ from ..errors import FxPassesError
 from ..explain import explain
 from ..exported import rewrite
 from ..files import check_writable
+from ..memory.budget import parse_budget
 from ..passes import default_passes, pipeline_of
 from ..pipeline import Pipeline, name_of
 from ..report import GraphReport
@@ -68,6 +69,9 @@ def _parser() -> argparse.ArgumentParser:
 
     command = on_program("explain", "report what the passes do, and what backward keeps")
     command.add_argument("-o", "--output", help="also save the report as .html, .json or .txt")
+    command.add_argument(
+        "--memory-budget", metavar="SIZE", help='plan a step within it: "8GB", "7.5 GiB" or "min"'
+    )
     command.set_defaults(run=_explain)
     command = on_program("apply", "save a rewritten copy of the program")
     command.add_argument("-o", "--output", required=True, help="the .pt2 file to write")
@@ -88,7 +92,7 @@ def _pipeline(options: argparse.Namespace) -> Pipeline:
 
 
 def _explain(options: argparse.Namespace) -> None:
-    pipeline = _pipeline(options)
+    pipeline, budget = _pipeline(options), parse_budget(options.memory_budget)
     if options.output is not None:
         renderer_for(options.output)
         check_writable(options.output)
@@ -96,7 +100,7 @@ def _explain(options: argparse.Namespace) -> None:
         program, _ = archive.load(options.model)
     args, kwargs = program.example_inputs or (None, None)
     with progress("Tracing forward and backward"), archive.blaming(options.model, "cannot trace"):
-        report = explain(program, args, kwargs, passes=pipeline.passes)
+        report = explain(program, args, kwargs, passes=pipeline.passes, memory_budget=budget)
     if options.output is not None:
         with progress(f"Writing {options.output}"):
             report.save(options.output)

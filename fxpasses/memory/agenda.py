@@ -61,6 +61,18 @@ class Agenda:
         picks = iter(schedule.picks)
         return [(call, [next(picks) for _ in call.course.menus]) for call in self.calls]
 
+    def halves(self, schedule: Schedule) -> tuple[list[list[int]], list[list[int]]]:
+        """The bytes over each segment's forward, and over each backward in the order they run."""
+        forward, backward = [], []
+        peaks = zip(schedule.forward, schedule.backward, strict=True)
+        for (call, i), pick, (early, late) in zip(self.places, schedule.picks, peaks, strict=True):
+            menu = call.course.menus[i]
+            level = menu.levels[pick.level]
+            with call.course.assuming(call.sizes):
+                forward.append(_raised_to(early, (level.lean_forward or menu.forward).totals()))
+                backward.append(_raised_to(late, level.backward.totals()))
+        return forward, backward[::-1]
+
     def shares(self, schedule: Schedule) -> list[Share]:
         """What is alive at the schedule's peak."""
         is_forward = schedule.peak not in schedule.backward
@@ -96,10 +108,10 @@ class Agenda:
                 halves = (range(start + r.start, start + r.stop) for r in claim[2:4])
                 if not call.is_hooked or claim.is_gradient:
                     yield claim._replace(forward=next(halves), backward=next(halves))
-            for key, port in call.weights.items():
+            for weight, port in call.weights.items():
                 # It exists from the backward of its last use, whose profile has it.
                 size = sized.nbytes[port.node]
-                weights[key] = Claim(port.node, size, NEVER, range(start + port.last), True)
+                weights[weight] = Claim(port.node, size, NEVER, range(start + port.last), True)
             for port, key, has_gradient in call.inputs:
                 size, first = sized.nbytes[port.node], start + port.first
                 if has_gradient:
@@ -118,6 +130,11 @@ class Agenda:
         for key, (_, claim) in makers.items():
             if not (isinstance(key, _torch.StorageWeakRef) and key.expired()):
                 yield claim._replace(backward=claim.forward) if read[key] else claim
+
+
+def _raised_to(peak: int, totals: list[int]) -> list[int]:
+    beside = peak - max(totals)
+    return [max(0, total + beside) for total in totals]
 
 
 def _stop(place: tuple[Call, int], forward: int, backward: int) -> Stop:

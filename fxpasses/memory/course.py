@@ -98,7 +98,8 @@ class Course:
 
     def _remade(self, index: int) -> dict[int, list[int]]:
         remaking = self.menus[index - 1].remaking if index else None
-        found, segment = {}, self.segments[index]
+        found: dict[int, list[int]] = {}
+        segment = self.segments[index]
         for output in remaking.outputs if remaking else ():
             node = self.segments[index - 1].outputs[output][0]
             if self._readers.get(node) == self._savers.get(node) == [index]:

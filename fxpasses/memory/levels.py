@@ -39,7 +39,7 @@ class Profile:
 
     def peak(self) -> int:
         """At the sizes that are being assumed."""
-        totals = self._totals(self._resized())
+        totals = self.totals()
         if self._changes is None:
             return max(totals)
         length = 1 + max((turns.start for _, turns in self._changes), default=0)
@@ -50,10 +50,15 @@ class Profile:
         margin = MARGIN_OF_MODEL if self.is_settled and self._changes is None else MARGIN_OF_CODE
         return (peak := self.peak()) + int(margin * max(0, peak - held))
 
+    def totals(self) -> list[int]:
+        """Turn by turn, as the model has them."""
+        return self._totals(self._resized())
+
     def at_peak(self) -> list[Life]:
         lives = self._resized()
         totals = self._totals(lives)
-        return [life for life in lives if totals.index(max(totals)) in life.turns]
+        turn = totals.index(max(totals))
+        return [life for life in lives if turn in life.turns]
 
     def _totals(self, lives: Sequence[Life]) -> list[int]:
         return totals_of(((life.nbytes, life.turns) for life in lives), self._turns)
@@ -80,7 +85,6 @@ class Level:
     time: int  # Of both halves.
     # Of a forward that does not return the dropped ones, if that one is worth compiling.
     lean_forward: Profile | None = None
-    dropped_names: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -100,7 +104,8 @@ class Menu:
 
     forward: Profile
     levels: list[Level]
-    num_saved: int = 0  # The first is the ticket. With none, the segment has no backward.
+    # The name of each one's storage. The first is the ticket. With none, there is no backward.
+    saved: Sequence[str] = ()
     # By their indices among the traced graph's: the inputs with their places, and the outputs.
     # A view of an input has the place -1.
     saved_inputs: dict[int, list[int]] = field(default_factory=dict)
@@ -110,8 +115,12 @@ class Menu:
     # Compiles the forms that a pick needs. Returns whether any profile was not yet settled.
     prepare: Callable[[int, bool], bool] = lambda level, remakes: False
 
+    @property
+    def num_saved(self) -> int:
+        return len(self.saved)
+
     def profiles(self) -> list[Profile]:
-        found = [self.forward, self.remaking and self.remaking.profile]
+        found = [self.forward, self.remaking.profile if self.remaking else None]
         found += [half for level in self.levels for half in (level.backward, level.lean_forward)]
         return [profile for profile in found if profile is not None]
 

@@ -6,14 +6,17 @@ know of the earlier ones is how many bytes they hold.
 
 import functools
 import math
+import operator
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 # The most inputs in a row that are made again from one that is kept.
 LONGEST_GROUP = 8
 # Partial plans that hold within this share of each other count as one.
 GRAIN = 1 / 256
+POINTS_OF_A_CURVE = 8
 
 
 class Option(NamedTuple):
@@ -54,53 +57,67 @@ class Schedule(NamedTuple):
         return max(self.forward + self.backward, default=0)
 
 
-class _Partial(NamedTuple):
-    held: int
-    time: int
-    peak: int
-    trail: Any  # The trail before it, the last pick, and that pick's two peaks.
+# The bytes held, the rank, and a trail: the one before it, the last pick and that pick's two peaks.
+# The rank is the time and the peak, in either order. Plain tuples keep the search quick.
+_Partial = tuple[int, tuple[int, int], Any]
 
 
 @functools.lru_cache(maxsize=4096)
 def fastest(stops: tuple[Stop, ...], limit: int) -> Schedule | None:
     """None if nothing fits. Of equally fast schedules it takes the lowest."""
-    found = _search(stops, limit, lambda partial: (partial.time, partial.peak))
+    found = _search(stops, limit, by_time=True)
     return found or (lowest(stops) if lowest(stops).peak <= limit else None)
 
 
 @functools.lru_cache(maxsize=1024)
 def lowest(stops: tuple[Stop, ...]) -> Schedule:
-    found = _search(stops, math.inf, lambda partial: (partial.peak, partial.time))
+    found = _search(stops, math.inf, by_time=False)
     assert found is not None
     return found
 
 
-def _search(
-    stops: tuple[Stop, ...], limit: float, rank: Callable[[_Partial], tuple[int, int]]
-) -> Schedule | None:
+def tradeoffs(stops: tuple[Stop, ...]) -> list[Schedule]:
+    """From the lowest to the fastest. Each is higher and faster than the one before."""
+    least, most = lowest(stops).peak, fastest(stops, sys.maxsize)
+    assert most is not None
+    ratio = most.peak / max(1, least)
+    limits = [int(least * ratio ** (i / POINTS_OF_A_CURVE)) for i in range(POINTS_OF_A_CURVE)]
+    found: list[Schedule] = []
+    for schedule in (*(fastest(stops, limit) for limit in limits), most):
+        if schedule and (not found or schedule.time < found[-1].time):
+            found = [*(each for each in found if each.peak < schedule.peak), schedule]
+    return found
+
+
+def _search(stops: tuple[Stop, ...], limit: float, *, by_time: bool) -> Schedule | None:
     grain = GRAIN * sum(stop.options[0].held + stop.input_bytes for stop in stops)
     # By how many segments in a row have dropped their input.
-    fronts: dict[int, list[_Partial]] = {0: [_Partial(0, 0, 0, None)]}
+    fronts: dict[int, list[_Partial]] = {0: [(0, (0, 0), None)]}
     for index in range(len(stops)):
         reached: dict[int, list[_Partial]] = defaultdict(list)
         for dropped, front in fronts.items():
             for pick, (adds, forward, backward, takes) in _moves(stops, index, dropped):
                 need, into = max(forward, backward), reached[(dropped + 1) * pick.drops_input]
-                for held, time, peak, trail in front:
-                    if held + need > limit:
+                for held, (first, second), trail in front:
+                    if (top := held + need) > limit:
                         break
+                    if by_time:
+                        rank = first + takes, max(second, top)
+                    else:
+                        rank = max(first, top), second + takes
                     step = trail, pick, forward and held + forward, held + backward
-                    into.append(_Partial(held + adds, time + takes, max(peak, held + need), step))
-        fronts = {key: _front(found, grain, rank) for key, found in reached.items() if found}
-    best = min((partial for front in fronts.values() for partial in front), key=rank, default=None)
-    if best is None:
+                    into.append((held + adds, rank, step))
+        fronts = _fronts(reached, grain)
+    partials = [partial for front in fronts.values() for partial in front]
+    if not partials:
         return None
-    steps, trail = [], best.trail
+    _, rank, trail = min(partials, key=operator.itemgetter(1))
+    steps = []
     while trail is not None:
         trail, *last = trail
         steps.append(last)
     picks, forwards, backwards = zip(*reversed(steps), strict=True)
-    return Schedule(picks, forwards, backwards, best.time)
+    return Schedule(picks, forwards, backwards, rank[not by_time])
 
 
 def _moves(stops: tuple[Stop, ...], index: int, dropped: int) -> Iterator[tuple[Pick, Option]]:
@@ -123,18 +140,23 @@ def _moves(stops: tuple[Stop, ...], index: int, dropped: int) -> Iterator[tuple[
             yield Pick(level, True), Option(option.held, forward, backward, time)
 
 
-def _front(
-    partials: list[_Partial], grain: float, rank: Callable[[_Partial], tuple[int, int]]
-) -> list[_Partial]:
-    """Those that no other beats while it holds less, by the bytes that they hold."""
-    front: list[_Partial] = []
-    start = 0
-    for partial in sorted(partials, key=lambda each: (each.held, rank(each))):
-        if front and rank(partial) >= rank(front[-1]):
-            continue
-        if len(front) > 1 and partial.held - start < grain:
-            front[-1] = partial
-        else:
-            front.append(partial)
-            start = partial.held
-    return front
+def _fronts(reached: Mapping[int, list[_Partial]], grain: float) -> dict[int, list[_Partial]]:
+    """Those that no other beats while it holds less. One that ends in a kept input beats any."""
+    fronts: dict[int, list[_Partial]] = {}
+    for dropped in sorted(reached):
+        rivals = fronts.get(0, [])
+        front: list[_Partial] = []
+        start = passed = 0
+        for partial in sorted(reached[dropped], key=operator.itemgetter(0, 1)):
+            held, rank, _ = partial
+            while passed < len(rivals) and rivals[passed][0] <= held:
+                passed += 1
+            if (front and rank >= front[-1][1]) or (passed and rank >= rivals[passed - 1][1]):
+                continue
+            if len(front) > 1 and held - start < grain:
+                front[-1] = partial
+            else:
+                front.append(partial)
+                start = held
+        fronts |= {dropped: front} if front else {}
+    return fronts

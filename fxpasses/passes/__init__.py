@@ -8,6 +8,7 @@ from .chunk_cross_entropy.returned import DetachReturnedLogits
 from .contiguous_before_view import ContiguousBeforeView
 from .cut_into_segments import CutIntoSegments
 from .defer_copied_views import DeferCopiedViews
+from .drop_causal_masks import DropCausalMasks
 from .free_buffers_early import FreeBuffersEarly
 from .gather_max_pool_gradients import GatherMaxPoolGradients
 from .make_indices_contiguous import MakeIndicesContiguous
@@ -27,6 +28,7 @@ def default_passes() -> list[Pass]:
     """A new list of the passes that run when none are named, in their order."""
     return [
         UnsafeView(),
+        DropCausalMasks(),
         ChunkCrossEntropy(),
         CutIntoSegments(),
         ContiguousBeforeView(),

@@ -6,8 +6,8 @@ from torch.fx import GraphModule
 
 from ..graph.segments import Segment
 from ..memory.agenda import Agenda
+from ..memory.budget import Budget
 from ..memory.course import Course
-from ..memory.schedule import Schedule
 from .context import Context, JointContext
 
 
@@ -36,5 +36,5 @@ class Observer:
     def has_course(self, course: Course) -> None:
         """Called under a budget, when the whole graph has been compiled."""
 
-    def was_planned(self, agenda: Agenda, schedule: Schedule) -> None:
-        """Called under a budget before each run of the graph, with the step as far as it is known."""
+    def was_planned(self, agenda: Agenda, budget: Budget) -> None:
+        """Called before each run of the graph under a budget, with the step so far."""

@@ -13,6 +13,9 @@ from ..graph.halves import gradient_nodes, saved_by_forward
 from ..graph.nodes import outputs, tensor_of
 from ..graph.segments import Segment
 from ..graph.storage import view_root
+from ..memory.agenda import Agenda
+from ..memory.budget import Budget
+from ..memory.course import Course
 from ..passes.chunk_cross_entropy import ChunkCrossEntropy
 from ..passes.recompute_cheap_activations import REBUILT
 from ..pipeline import Context, JointContext, TracedContext, name_of
@@ -31,9 +34,16 @@ Identity = tuple[str, ...]
 class Recorder(PassLog):
     """Nested regions are split first, so the outermost graph has the last word."""
 
-    def __init__(self, place: Place, is_for_inductor: bool) -> None:
+    def __init__(
+        self,
+        place: Place,
+        is_for_inductor: bool,
+        on_plan: Callable[[Agenda, Budget], None] = lambda agenda, budget: None,
+    ) -> None:
         super().__init__(GraphReport(""))
-        self.place, self.is_for_inductor = place, is_for_inductor
+        self.place, self.is_for_inductor, self._on_plan = place, is_for_inductor, on_plan
+        self.course: Course | None = None
+        self.saved_by_segment: list[Sequence[SavedTensor]] = []
         self.saw_joint_stage = False
         # After some passes on Dynamo's graph, stock's figures take a trace of their own.
         self.lost_stocks_graph = False
@@ -69,6 +79,7 @@ class Recorder(PassLog):
             usage_of(pair, num_outputs, context.boundary, self.place, self.is_for_inductor)
             for pair in (context.stock.pair, (forward, backward))
         )
+        self.saved_by_segment = [self.ours.saved]
         saved = set(saved_by_forward(forward, num_outputs))
         results = zip(
             _torch.tracing.user_output_indices(forward.graph), outputs(forward.graph), strict=False
@@ -114,11 +125,20 @@ class Recorder(PassLog):
             after = [list(map(moved, rows)) for rows in (record.saved_after, record.copies_after)]
             stock.append((segment, part.stock._replace(saved=before[0], copies=before[1])))
             ours.append((segment, part.ours._replace(saved=after[0], copies=after[1])))
-            self._fates |= {_identity(r): r.fate for rows in before for r in rows if r.fate != KEPT}
+            self._fates |= {
+                identity_of(r): r.fate for rows in before for r in rows if r.fate != KEPT
+            }
             saved = {segment.outputs[i][0] for i in part.saved_outputs if i is not None}
             self.saved_outputs += [i for i, node in enumerate(results) if node in saved]
         self.stock = chained(stock, as_one_graph=True)
         self.ours = chained(ours, as_one_graph=False)
+        self.saved_by_segment = [usage.saved for _, usage in ours]
+
+    def has_course(self, course: Course) -> None:
+        self.course = course
+
+    def was_planned(self, agenda: Agenda, budget: Budget) -> None:
+        self._on_plan(agenda, budget)
 
     def finish(self) -> GraphReport:
         return dataclasses.replace(
@@ -135,19 +155,19 @@ class Recorder(PassLog):
         self, before: Sequence[SavedTensor], after: Sequence[SavedTensor]
     ) -> list[SavedTensor]:
         never_made = f"never made, after {' and '.join(self._traced_passes)}"
-        unmatched = Counter(map(_identity, after))
+        unmatched = Counter(map(identity_of, after))
         rows = []
         for row in before:
-            identity = _identity(row)
+            identity = identity_of(row)
             fate = KEPT if unmatched[identity] > 0 else self._fates.get(identity, never_made)
             unmatched[identity] -= 1
             rows.append(dataclasses.replace(row, fate=fate))
         return rows
 
 
-def _identity(row: SavedTensor) -> Identity:
+def identity_of(row: SavedTensor) -> Identity:
     return re.sub(r"_\d+$", "", row.node), row.source, row.module, row.shape, row.dtype
 
 
 def _identities(nodes: Iterable[Node]) -> dict[str, Identity]:
-    return {node.name: _identity(row_of(node)) for node in nodes if tensor_of(node) is not None}
+    return {node.name: identity_of(row_of(node)) for node in nodes if tensor_of(node) is not None}

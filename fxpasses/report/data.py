@@ -41,6 +41,38 @@ class Snapshot:
     after: str
 
 
+@dataclass(frozen=True)
+class Tradeoff:
+    """One way to run a step."""
+
+    peak_bytes: int
+    time: float  # Estimated, as a ratio to the fastest way.
+
+
+@dataclass(frozen=True)
+class Share:
+    """Tensors of one kind that are alive at a peak."""
+
+    text: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """What a budget does to the step that ends with this graph."""
+
+    limit: int = 0  # In bytes, and 0 without a budget.
+    chosen: Tradeoff = Tradeoff(0, 1.0)  # The lowest, if none fits.
+    tradeoffs: tuple[Tradeoff, ...] = ()  # Lowest first.
+    means: str = ""
+    at_peak: tuple[Share, ...] = ()
+    live: Timeline = Timeline()
+
+    @property
+    def fits(self) -> bool:
+        return self.chosen.peak_bytes <= self.limit
+
+
 @dataclass
 class GraphReport:
     """Everything known about one graph."""
@@ -55,3 +87,4 @@ class GraphReport:
     copies_after: list[SavedTensor] = field(default_factory=list)
     live_before: Timeline = Timeline()
     live_after: Timeline = Timeline()
+    plan: StepPlan = StepPlan()

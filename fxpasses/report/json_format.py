@@ -12,8 +12,11 @@ FORMAT_VERSION = 1
 
 
 def dumps(graphs: list[GraphReport]) -> str:
-    document = {"format_version": FORMAT_VERSION, "graphs": list(map(dataclasses.asdict, graphs))}
-    return json.dumps(document, indent=1)
+    records = list(map(dataclasses.asdict, graphs))
+    for record in records:
+        if not record["plan"]["limit"]:
+            del record["plan"]
+    return json.dumps({"format_version": FORMAT_VERSION, "graphs": records}, indent=1)
 
 
 def loads(content: str | bytes) -> list[GraphReport]:
@@ -34,6 +37,7 @@ def loads(content: str | bytes) -> list[GraphReport]:
 def _decode(kind: Any, value: Any, where: str) -> Any:
     container = typing.get_origin(kind)
     expected = dict if dataclasses.is_dataclass(kind) else list if container else kind
+    value = float(value) if kind is float and type(value) is int else value
     if not isinstance(value, expected):
         raise FxPassesError(f"{where} should be a {expected.__name__}, not {value!r:.40}")
     if container:

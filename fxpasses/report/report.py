@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import FxPassesError
 from ..files import write_atomically
 from . import html, json_format, summary, text
-from .data import GraphReport, Remark
+from .data import GraphReport, Remark, Tradeoff
 
 RENDERERS: dict[str, Callable[[list[GraphReport]], str]] = {
     ".txt": functools.partial(text.render, full=True),
@@ -57,6 +57,12 @@ class Report:
     def peak_bytes_after(self) -> int:
         """The same with the passes."""
         return summary.totals(self.graphs).peak.after
+
+    @property
+    def tradeoffs(self) -> list[Tradeoff]:
+        """Under a `memory_budget`: ways to run the step, from the lowest peak to the least time."""
+        plan = summary.plan_of(self.graphs)
+        return list(plan.tradeoffs) if plan else []
 
     def format(self, *, graphs: bool = False, full: bool = False) -> str:
         """The report as text that fits the terminal, or with `full` every row of it.

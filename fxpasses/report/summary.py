@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..memory.budget import format_bytes
 from ..memory.live_bytes import across_graphs
-from .data import GraphReport, SavedTensor, Timeline
+from .data import GraphReport, SavedTensor, StepPlan, Timeline
 from .folding import layer_pattern
 
 
@@ -71,15 +71,29 @@ def headline(graphs: Sequence[GraphReport]) -> list[str]:
     return [first, " ".join(more)] if more else [first]
 
 
+def plan_of(graphs: Sequence[GraphReport]) -> StepPlan | None:
+    return next((graph.plan for graph in reversed(graphs) if graph.plan.limit), None)
+
+
+def verdict(plan: StepPlan) -> str:
+    budget, peak = format_bytes(plan.limit), format_bytes(plan.chosen.peak_bytes)
+    if not plan.fits:
+        return (
+            f"Budget {budget}: does not fit. The least is {peak} "
+            f"(memory_budget={plan.chosen.peak_bytes}), at {plan.chosen.time:.2f} of the time."
+        )
+    return f"Budget {budget}: fits in {peak}, at {plan.chosen.time:.2f} of the time (estimated)."
+
+
 def curves(graphs: Sequence[GraphReport]) -> tuple[Curve, Curve]:
     """Without and with the passes, as if the graphs ran in order and then backward in reverse."""
     timed = [g for g in graphs if all(_halves(g.live_before) + _halves(g.live_after))]
     lengths = [len(graph.live_before.forward) for graph in timed]
     widths = [length / sum(lengths) / 2 for length in lengths]
-    return (
-        _curve([(g.live_before, total_bytes(held_before(g))) for g in timed], widths),
-        _curve([(g.live_after, total_bytes(held_after(g))) for g in timed], widths),
-    )
+    stock = _curve([(g.live_before, total_bytes(held_before(g))) for g in timed], widths)
+    if (plan := plan_of(graphs)) and all(_halves(plan.live)):
+        return stock, _curve([(plan.live, 0)], [0.5])
+    return stock, _curve([(g.live_after, total_bytes(held_after(g))) for g in timed], widths)
 
 
 def _halves(timeline: Timeline) -> tuple[tuple[int, ...], ...]:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 from . import folding
 from .data import GraphReport
 from .folding import TensorGroup, TensorRow
-from .summary import format_bytes, headline
+from .summary import format_bytes, headline, plan_of, verdict
 
 SCREEN = (120, 40)  # Columns and lines, where there is no terminal.
 SMALLEST_SCREEN = (80, 24)
 MOST_GRAPH_LINES = 3
 FEWEST_ROWS = 8
 NARROWEST = 9
+LONGEST_BAR = 40
 SMALLEST_SHARE = 0.002  # Of all bytes, for a row to be worth a line of a crowded screen.
 ENOUGH_SHARE = 0.9  # If the rows that fit have fewer of the bytes, unequal sizes fold too.
 HINT = "Folded to fit. Every row is in a report saved as .html or .txt."
@@ -58,7 +59,8 @@ def _everything(graphs: list[GraphReport]) -> list[str]:
     ]
     headers = ("count", "pass", "rewrite", "source", "module", "graph", "reason")
     table = _table([headers, *remarks], right=[0], omit=[] if len(graphs) > 1 else [5])
-    return _paragraphs(headline(graphs) + _graph_lines(graphs), tensors, table if remarks else [])
+    top = headline(graphs) + _graph_lines(graphs)
+    return _paragraphs(top, _plan_lines(graphs, full=True), tensors, table if remarks else [])
 
 
 def _one_screen(graphs: list[GraphReport], width: int, height: int) -> list[str]:
@@ -68,6 +70,7 @@ def _one_screen(graphs: list[GraphReport], width: int, height: int) -> list[str]
         for line in (text.replace(". ", ".\n", 1).splitlines() if len(text) > width else [text])
     ]
     top += _at_most(_graph_lines(graphs), MOST_GRAPH_LINES)
+    top = _paragraphs(top, _plan_lines(graphs, full=False)[: height - len(top) - FEWEST_ROWS])
     room = height - len(top) - 3  # Two empty lines and the hint.
     groups = folding.tensor_groups(graphs, across_shapes=False)
     remarks = _remark_lines(graphs, width, room // 3)
@@ -82,6 +85,23 @@ def _one_screen(graphs: list[GraphReport], width: int, height: int) -> list[str]
     tensors = _tensor_lines(groups, shown, len(graphs) > 1, width)
     lines = [*_paragraphs(top, tensors, remarks), HINT]
     return [line if len(line) <= width else line[: width - 2] + ".." for line in lines]
+
+
+def _plan_lines(graphs: list[GraphReport], *, full: bool) -> list[str]:
+    plan = plan_of(graphs)
+    if plan is None:
+        return []
+    highest = max((each.peak_bytes for each in plan.tradeoffs), default=0) or 1
+    rows: list[Row] = [("      peak", "time", "")]
+    for each in plan.tradeoffs:
+        bar = "#" * max(1, round(LONGEST_BAR * each.peak_bytes / highest))
+        mark = " <- chosen" if each == plan.chosen and plan.fits else ""
+        rows.append((format_bytes(each.peak_bytes), f"{each.time:.2f}", bar + mark))
+    curve = _table(rows, right=[0, 1])
+    shares = ["At that peak:"]
+    shares += [f"{format_bytes(share.nbytes):>10}  {share.text}" for share in plan.at_peak]
+    rest = (curve + shares if full else curve) if plan.fits else shares + curve
+    return [verdict(plan), plan.means, *rest]
 
 
 def _paragraphs(*blocks: list[str]) -> list[str]:

@@ -32,7 +32,7 @@ class Forms(Protocol):
 
 @dataclass(eq=False)
 class Visit:
-    """One run of one segment. Its ticket keeps it alive, until autograd lets go of what it saved."""
+    """One run of one segment. Its ticket keeps it alive while autograd holds what it saved."""
 
     pick: Pick
     is_lean: bool  # Whether forward itself has to leave out what is dropped.
@@ -68,7 +68,7 @@ class Visit:
     def restore_input(self) -> None:
         if not self._lacks_input:
             return
-        earlier = self.earlier and self.earlier()
+        earlier = self.earlier() if self.earlier else None
         if earlier is None or earlier.forms is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time: an earlier segment has freed "

@@ -27,7 +27,7 @@ class Ledger:
         self._waiting: list[tuple[Call, list[weakref.ref[Visit]]]] = []
         self._lock = threading.RLock()
 
-    def admit(self, call: Call, budget: Budget) -> tuple[list[Visit], Agenda, Schedule] | None:
+    def admit(self, call: Call, budget: Budget) -> tuple[list[Visit], Agenda] | None:
         """Make room for the call. None if it is no part of a step with a backward."""
         with self._lock:
             self._waiting = [each for each in self._waiting if any(ref() for ref in each[1])]
@@ -42,11 +42,11 @@ class Ledger:
                 earlier.picks = picks
             visits = _visits(call, agenda, schedule)
             self._waiting.append((call, list(map(weakref.ref, visits))))
-            return visits, agenda, schedule
+            return visits, agenda
 
 
 def _planned(calls: Sequence[Call], budget: Budget) -> tuple[Agenda, Schedule]:
-    """A form's code may take more than the model said, so it plans until all of its are compiled."""
+    """Code may take more than the model said, so it plans again until its forms are compiled."""
     while True:
         agenda = Agenda(calls)
         fitting = within(agenda.stops, budget)
@@ -82,7 +82,7 @@ class WithinBudget:
     function: Callable[..., Any]
     course: Course
     budget: Budget
-    on_plan: Callable[[Agenda, Schedule], None]
+    on_plan: Callable[[Agenda, Budget], None]
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if _torch.dynamo.is_ddp_bucket():  # DDP is trying it on fake tensors.
@@ -91,8 +91,8 @@ class WithinBudget:
         admitted = _ledgers[self.budget, self.course.device].admit(call, self.budget)
         if admitted is None:
             return self.function(*args)
-        visits, agenda, schedule = admitted
-        self.on_plan(agenda, schedule)
+        visits, agenda = admitted
+        self.on_plan(agenda, self.budget)
         pairs = zip(visits, self.course.menus, strict=True)
         with visiting([None if call.is_hooked else v for v, menu in pairs if menu.num_saved]):
             results = self.function(*args)

@@ -40,6 +40,8 @@ class Program(NamedTuple):
     forwards: int
     ending: str
     depth: int  # How often the layers repeat, each time with weights of their own.
+    # Where the budget lies, from the least that would do at 0 to the fastest way's peak at 1.
+    budget: float | None = None
 
 
 def draw(seed):
@@ -60,6 +62,7 @@ def draw(seed):
         forwards=choose.choice([1, 1, 2]),
         ending=choose.choice(["backward"] * 5 + ["retain_graph"] * 2 + ["second derivative"]),
         depth=choose.choice([1, 3]),
+        budget=choose.choice([None, None, None, 0, 0, choose.random()]),
     )
 
 
@@ -155,6 +158,17 @@ def observe(program, backend=None):
     return [*seen, *gradients, *model.buffers(), batch.extra]
 
 
+def observe_ours(program, compiler, backends):
+    """A budget above the least starts from the step that "min" has planned."""
+    budget = None if program.budget is None else "min"
+    backends.append(fxpasses.Backend(compiler=compiler, memory_budget=budget))
+    seen = observe(program, backends[-1])
+    if not program.budget or not (ways := backends[-1].report.tradeoffs):
+        return seen
+    budget = ways[0].peak_bytes + program.budget * (ways[-1].peak_bytes - ways[0].peak_bytes)
+    return observe(program, fxpasses.Backend(compiler=compiler, memory_budget=budget + 1))
+
+
 def agree(first, second, program):
     if first is None or second is None:
         return False
@@ -171,11 +185,12 @@ def verdict(program, compiler):
     expected, error = attempt(observe, program)
     if error:
         return "skipped: eager rejects it"
-    backend = fxpasses.Backend(compiler=compiler)
-    ours, error = attempt(observe, program, backend)
+    backends = []
+    ours, error = attempt(observe_ours, program, compiler, backends)
     if agree(ours, expected, program):
-        applied = {remark.pass_name for remark in backend.report.remarks if remark.applied}
-        return "right" + "".join(text for name, text in NOTABLE.items() if name in applied)
+        applied = {remark.pass_name for remark in backends[-1].report.remarks if remark.applied}
+        notes = [text for name, text in NOTABLE.items() if name in applied]
+        return "right" + "".join(notes if program.budget is None else [", under a budget"])
     if error and program.ending == "second derivative" and re.search(REFUSALS, error):
         return "a second derivative that raises"
     stock, stock_error = attempt(observe, program, stock_backend(compiler))
@@ -207,7 +222,9 @@ def small_thresholds():
     least = {"smallest_packed_bytes": 1, "smallest_segment_bytes": 1}
     with (
         mock.patch.multiple(CPU, **least, smallest_logits_bytes=4 * 7 * CLASSES),
-        mock.patch.multiple(choice, FEWEST_REPEATED_STEPS=1, MOST_ADDED_SHARE=100),
+        mock.patch.multiple(
+            choice, FEWEST_REPEATED_STEPS=1, MOST_ADDED_SHARE=100, NEGLIGIBLE_BYTES=1
+        ),
         mock.patch.object(chunk_cross_entropy, "NEGLIGIBLE_BYTES", -(2**16)),
     ):
         yield

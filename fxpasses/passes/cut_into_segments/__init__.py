@@ -20,7 +20,7 @@ class CutIntoSegments(TracedPass):
     2. Equal segments are traced, planned and compiled once.
     3. Where nothing repeats, it cuts if that takes a fifth off the peak of a step that accumulates.
     4. Small blocks share a segment. A small graph, or one without gradients, stays whole.
-    5. Under a `memory_budget` it also cuts small blocks, and long stretches in which nothing repeats.
+    5. Under a `memory_budget` it also cuts small blocks, and long stretches with no repeats.
 
     It makes no cut that a write, a returned view, a tensor subclass or a setting other than
     autocast and the grad mode would cross, nor one that makes backward save much more. It declines

@@ -127,7 +127,7 @@ def _menu(
     pair: Rejoined, anchors: Collection[Node], remade: Sequence[Node], context: SplitContext
 ) -> Menu:
     first = _live(pair, pair.forward, pair.backward, context)
-    menu = Menu(Profile(first.forward_lives), [], len(pair.saved))
+    menu = Menu(Profile(first.forward_lives), [], [view_root(node).name for node in pair.saved])
     for dropped in rungs(pair, anchors):
         menu.levels.append(_level(pair, dropped, False, first, context))
     last = menu.levels[-1]
@@ -172,14 +172,13 @@ def _level(
     live = _live(pair, forward, backward, context)
     # Forward makes the peak only where it needs more than backward.
     whole, lean = max(first.forward), max(live.forward)
-    is_lean = (dropped or in_chunks) and whole > max(live.backward) and lean < (1 - LEAST_GAIN) * whole
+    is_lean = whole > max(live.backward) and lean < (1 - LEAST_GAIN) * whole
     return dataclasses.replace(
         level,
         held=Profile(live.saved),
         backward=Profile(live.backward_lives),
         time=int((_time(pair.forward) + _time(backward)) * (1 + PRICE_OF_CHUNKS * in_chunks)),
         lean_forward=Profile(live.forward_lives) if is_lean else None,
-        dropped_names=frozenset(view_root(pair.saved[place]).name for place in dropped),
     )
 
 

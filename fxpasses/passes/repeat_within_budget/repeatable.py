@@ -69,7 +69,7 @@ def note_random_states(graph: Graph) -> None:
 
 
 def _is_drawn(node: Node) -> bool:
-    is_second = node.target is operator.getitem and node.args[1] == 1
+    is_second = node.target is operator.getitem and node.args[1:] == (1,)
     return is_second and node.all_input_nodes[0].target is _torch.run_and_save_rng_state
 
 

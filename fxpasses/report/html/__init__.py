@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import folding, summary
 from ..data import GraphReport
-from .chart import Chart
+from .chart import Chart, TradeoffChart
 from .diffs import diffs
 
 MOST_MODULES = 16
@@ -20,10 +20,14 @@ def render(graphs: list[GraphReport]) -> str:
         total = summary.Pair(sum(pair.before for pair in rest), sum(pair.after for pair in rest))
         modules[MOST_MODULES:] = [(f"{len(rest)} others", total)]
     stock, ours = summary.curves(graphs)
+    plan = summary.plan_of(graphs)
     return _template().render(
         graphs=graphs,
         totals=summary.totals(graphs),
         chart=Chart(stock, ours) if stock.peak[1] else None,
+        plan=plan,
+        verdict=plan and summary.verdict(plan),
+        curve=plan and TradeoffChart(plan),
         modules=modules,
         largest_module=max((size for _, pair in modules for size in pair), default=0) or 1,
         groups=folding.tensor_groups(graphs, across_shapes=False),

@@ -1,0 +1,96 @@
+"""Tell attention that it is causal, in place of a mask that says so."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..graph.builder import erase_unused
+from ..graph.effects import effects_of
+from ..graph.halves import ancestors
+from ..graph.nodes import tensor_of, torch_name, value_of
+from ..graph.storage import storages_of, tensors_in
+from ..pipeline import TracedContext, TracedPass
+
+ATTENTION = torch.nn.functional.scaled_dot_product_attention
+PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+# With Python's operators, all that a mask may be made of. None is random.
+EXACT = {
+    *("arange", "ones", "zeros", "full", "new_ones", "tril", "triu", "cumsum", "diff", "to"),
+    *("bool", "expand", "unsqueeze", "view", "reshape", "contiguous", "logical_and", "logical_not"),
+}
+# The mask is worked out once, on the host.
+MOST_ELEMENTS = 2**30
+
+
+class DropCausalMasks(TracedPass):
+    """Under a budget, pass `is_causal=True` to attention whose mask is the lower triangle.
+
+    1. The mask is boolean, and is made from constants alone. Hugging Face's models make such a
+       mask whenever they are compiled, since they cannot look at their positions then.
+    2. It is worked out once, while compiling, and compared with the triangle.
+
+    The kernel then skips half of its work, and no mask is held. It leaves a mask that depends on
+    an input or a symbolic size, and attention with dropout, whose random numbers could change.
+    """
+
+    def applies(self, graph_module: GraphModule, context: TracedContext) -> bool:
+        return context.has_budget
+
+    def run(self, graph_module: GraphModule, context: TracedContext) -> bool:
+        calls = graph_module.graph.find_nodes(op="call_function", target=ATTENTION)
+        verdicts: dict[Node, bool] = {}
+        changed = False
+        for node in calls:
+            call: dict[str, Any] = dict(zip(PARAMETERS, node.args, strict=False)) | node.kwargs
+            mask = call.get("attn_mask")
+            if not isinstance(mask, Node) or call.get("is_causal"):
+                continue
+            if mask not in verdicts:
+                verdicts[mask] = _is_constant(mask) and _is_triangle(mask)
+            lengths = [value_of(call[name]).size(-2) for name in ("query", "key")]
+            is_whole = all(isinstance(n, int) and n == value_of(mask).size(-1) for n in lengths)
+            if verdicts[mask] and is_whole and call.get("dropout_p"):
+                self.remark(node, "another kernel might draw another dropout", applied=False)
+            elif verdicts[mask] and is_whole:
+                node.args, node.kwargs = (), call | {"attn_mask": None, "is_causal": True}
+                self.remark(node, "its mask is the causal one, so none is made")
+                changed = context.changed_gradients = True
+        erase_unused(*(mask for mask, is_causal in verdicts.items() if is_causal))
+        return changed
+
+
+def _is_constant(mask: Node) -> bool:
+    value, steps = tensor_of(mask), ancestors([mask])
+    if value is None or value.dtype != torch.bool or value.ndim < 2:
+        return False
+    others = (node.target for node in steps if torch_name(node) not in EXACT)
+    tensors = tensors_in(steps)
+    if any(getattr(target, "__module__", "") != "_operator" for target in others):
+        return False
+    if not all(isinstance(t.numel(), int) and t.numel() <= MOST_ELEMENTS for t in tensors):
+        return False
+    written = storages_of(n for step in mask.graph.nodes for n in effects_of(step).written)
+    return written.isdisjoint(storages_of(steps))
+
+
+def _is_triangle(mask: Node) -> bool:
+    values: dict[Node, Any] = {}
+    steps = sorted(ancestors([mask]))
+    last_reader = {operand: node for node in steps for operand in node.all_input_nodes}
+
+    def on_host(value: Any) -> Any:
+        is_device = isinstance(value, torch.device | str)
+        return values[value] if isinstance(value, Node) else "cpu" if is_device else value
+
+    with torch.device("cpu"):
+        for node in steps:
+            args, kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), on_host)
+            op = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+            values[node] = op(*args, **kwargs)
+            del args, kwargs
+            for operand in node.all_input_nodes:
+                values[operand] = None if last_reader[operand] is node else values[operand]
+        found, positions = values[mask], torch.arange(values[mask].size(-1))
+    is_square = found.size(-2) == found.size(-1)
+    return is_square and torch.equal(found, (positions[:, None] >= positions).expand_as(found))

@@ -1,0 +1,60 @@
+"""Tracing a model that is on the meta device as if it were on a GPU."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+
+aten = torch.ops.aten
+
+
+@contextlib.contextmanager
+def meta_as_gpu(inputs: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if any(isinstance(value, Tensor) and value.is_meta for value in inputs):
+            stack.enter_context(_torch.operators.differentiable_on_meta())
+            stack.enter_context(_FusedAttention())
+        yield
+
+
+class _FusedAttention(TorchFunctionMode):
+    """PyTorch has no kernel to pick there, so it would trace matrices of all the scores."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_attention = func is torch.nn.functional.scaled_dot_product_attention
+        return (_fused if is_attention else func)(*args, **kwargs or {})
+
+
+def _fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if not query.is_meta or query.ndim != 4 or query.dtype == torch.float64:
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if attn_mask is None and query.dtype != torch.float32 and query.size(3) == value.size(3):
+        flash = aten._scaled_dot_product_flash_attention
+        return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
+    if attn_mask is not None:
+        if attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+        attn_mask = attn_mask.expand(*query.shape[:3], key.size(2))
+    efficient = aten._scaled_dot_product_efficient_attention
+    return efficient(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)[0]
