@@ -1,37 +1,61 @@
-"""Grouped horizontal bars as SVG."""
+"""Draw peak memory against step time, from the results of `benchmarks.memory`."""
 
-from html import escape
+import argparse
+import json
+from pathlib import Path
 
-COLOURS = ("#b8bec7", "#7f8b9b", "#e0a458", "#1f6feb")
-LEFT, WIDTH, BAR, GAP, TOP = 150, 480, 13, 14, 62
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from .memory import OURS, SHARE_SAVED, mean_ratios, ratios
+
+BLUE, GREY, ORANGE = "#1465c0", "#59636e", "#c56a12"
+# Each one's label, marker and colour.
+PEERS = {
+    "eager": ("eager", "o", GREY),
+    "stock": ("stock Inductor", "s", GREY),
+    "checkpointed": ("checkpointing, eager", "o", ORANGE),
+    "checkpointed stock": ("checkpointing, Inductor", "s", ORANGE),
+    "activation_memory_budget": (f"activation_memory_budget={SHARE_SAVED}", "^", "#2b8a3e"),
+}
 
 
-def bar_chart(title: str, groups: dict[str, dict[str, float]]) -> str:
-    """One group of bars for each key of `groups`, with a dashed line at 1."""
-    scale = WIDTH / max(1, *(value for bars in groups.values() for value in bars.values()))
+def draw(axes: Axes, title: str, points: dict[str, tuple[float, float]], size: int) -> None:
+    for variant, (label, marker, colour) in PEERS.items():
+        peak, time = points[variant]
+        axes.plot(time, peak, marker, color=colour, markersize=size, label=label)
+    peaks, times = zip(*(points[variant] for variant in OURS), strict=True)
+    label = 'fxpasses, from no budget to "min"'
+    axes.plot(times, peaks, "D-", color=BLUE, markersize=size - 1, label=label)
+    axes.set_title(title, fontsize=size + 3)
+    axes.set_ylim(0, 1.08 * max(peak for peak, _ in points.values()))
+    axes.margins(x=0.1)
+    axes.tick_params(labelsize=size + 2)
+    axes.grid(color="#e4e8ec")
+    axes.spines[["top", "right"]].set_visible(False)
 
-    def text(x: float, y: float, content: str, extra: str = "") -> str:
-        return f'<text x="{x:.0f}" y="{y:.0f}" {extra}>{escape(content)}</text>'
 
-    def bar(x: float, y: float, width: float, colour: str) -> str:
-        return f'<rect x="{x}" y="{y}" width="{width:.0f}" height="{BAR - 1}" fill="{colour}"/>'
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("chart", type=Path, help="the .svg or .png to write")
+    parser.add_argument("--prefix", default="deep_", help="of the models to draw")
+    options = parser.parse_args()
+    results = json.loads(options.results.read_bytes())
+    models = {name: found for name, found in results.items() if name.startswith(options.prefix)}
+    figure = Figure(figsize=(11, 4.8), layout="constrained")
+    left, right = figure.subfigures(1, 2, width_ratios=[4, 5])
+    mean = left.subplots()
+    draw(mean, f"Geometric mean of {len(models)} models", mean_ratios(list(models.values())), 8)
+    mean.set(xlabel="Step time, over stock Inductor's", ylabel="Peak memory, over stock Inductor's")
+    figure.legend(*mean.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    panels = right.subplots(2, -(-len(models) // 2), squeeze=False).flat
+    for axes, (name, found) in zip(panels, models.items(), strict=False):
+        draw(axes, name.removeprefix(options.prefix), ratios(found), 6)
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fxpasses"}):
+        figure.savefig(options.chart, metadata={"Date": None, "Creator": None})
 
-    parts = [text(LEFT, 20, title, 'font-size="15" font-weight="bold"')]
-    for i, (label, colour) in enumerate(zip(next(iter(groups.values())), COLOURS, strict=True)):
-        parts += [bar(LEFT + 120 * i, 33, BAR, colour), text(LEFT + 120 * i + 18, 43, label)]
-    y = TOP
-    for name, bars in groups.items():
-        parts.append(text(LEFT - 8, y + BAR * len(bars) / 2 + 4, name, 'text-anchor="end"'))
-        for value, colour in zip(bars.values(), COLOURS, strict=True):
-            parts.append(bar(LEFT, y, value * scale, colour))
-            parts.append(text(LEFT + value * scale + 4, y + 10, f"{value:.2f}", 'font-size="10"'))
-            y += BAR
-        y += GAP
-    parts.append(
-        f'<path d="M{LEFT + scale:.0f} {TOP - 6}V{y}" stroke="#444" stroke-dasharray="3"/>'
-    )
-    size = f'width="{LEFT + WIDTH + 50}" height="{y + 6}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    )
-    return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+
+if __name__ == "__main__":
+    main()

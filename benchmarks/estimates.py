@@ -8,12 +8,10 @@ import torch
 
 import fxpasses
 
-from .jobs import JOBS
+from .jobs import MODELS
 from .measure import MIB, Memory, in_new_process, memory
 from .table import Table
-from .workloads import WORKLOADS
 
-MODELS = WORKLOADS | {f"deep_{name}": build for name, build in JOBS.items()}
 LIMIT = 0.05
 
 

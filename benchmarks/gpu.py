@@ -18,8 +18,7 @@ import fxpasses
 from tools.simulated_cuda.library import is_simulated
 
 from .gradients import gradients_of, relative_error
-from .measure import MIB, memory, time_ratios
-from .memory import progress
+from .measure import MIB, memory, progress, time_ratios
 from .real_workloads import Job, Size, add_job_arguments, build, chosen_jobs
 from .table import Table
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from .workloads import trainable
+from .workloads import WORKLOADS, trainable
 
 
 def decoder_sizes(width, layers, vocabulary):
@@ -92,3 +92,4 @@ def resnet():
 
 
 JOBS = {f.__name__: f for f in (sft_lora, long_context, preference, bert, vit, resnet)}
+MODELS = {f"deep_{name}": build for name, build in JOBS.items()} | WORKLOADS

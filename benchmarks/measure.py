@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -68,6 +69,10 @@ def time_ratios(
     names = list(steps)
     times = [{name: seconds(steps[name]) for name in names[:: (-1) ** i]} for i in range(rounds)]
     return {name: statistics.median(t[name] / t[peer] for t in times) for name in names}
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:

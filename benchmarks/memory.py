@@ -1,109 +1,141 @@
-"""Held memory, peak memory and step time of whole models, as ratios to stock Inductor."""
+"""Peak memory and step time of whole models, beside the other ways to train in less memory."""
 
 import argparse
 import functools
+import json
 import statistics
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch._functorch.config
-from tabulate import tabulate
+from torch.utils.checkpoint import checkpoint
 
-from .chart import bar_chart
-from .measure import MIB, Memory, memory, time_ratios
-from .workloads import WORKLOADS
+import fxpasses
 
-# Name: (arguments of torch.compile, or None for eager; AOTAutograd's config)
-VARIANTS: dict[str, tuple[dict[str, Any] | None, dict[str, Any]]] = {
-    "stock": ({}, {}),
-    "eager": (None, {}),
-    "stock, tuned": (
-        {"options": {"auto_chunker.enable": True}},
-        {"aggressive_recomputation": True},
-    ),
-    "budget 0.5": ({"options": {"max_autotune": False}}, {"activation_memory_budget": 0.5}),
-    "fxpasses": ({"backend": "fxpasses"}, {}),
-}
-Ratios = dict[str, tuple[float, ...]]  # By variant: held, peak and time.
+from .jobs import MODELS
+from .measure import MIB, in_new_process, memory, progress, time_ratios
+from .table import Table
+
+PEERS = ["stock", "eager", "checkpointed", "checkpointed stock", "activation_memory_budget"]
+OURS = ["no budget", "checkpointing's peak", "halfway", "min"]
+SHARE_SAVED = 0.2  # The value of PyTorch's `activation_memory_budget`.
+
+Results = dict[str, tuple[int, float]]  # By variant: the peak in bytes, and the time over stock's.
 
 
-def progress(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+class Step:
+    """One way to run a model, which it builds for itself."""
 
+    def __init__(self, name: str, device: str, *, checkpoints: bool = False, **options: Any):
+        torch.manual_seed(0)
+        with torch.device(device):
+            function, self._args, self._leaves = MODELS[name]()
+        if checkpoints:
+            for block in blocks_run_by(functools.partial(function, *self._args)):
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        self._function = torch.compile(function, **options) if options else function
+        torch.manual_seed(1)
+        self._forward().backward()
+        self.gradients = torch.cat([p.grad.flatten() for p in self._leaves if p.grad is not None])
+        self._drop_gradients()
+        self.peak = memory(self._forward, device).peak
+        self._drop_gradients()
 
-def compare(name: str, device: str, rounds: int) -> tuple[Memory, Ratios]:
-    """Stock's memory and each variant's ratios. Raises unless our gradients are stock's."""
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.device(device):
-        function, args, leaves = WORKLOADS[name]()
+    def __call__(self) -> None:
+        self._forward().backward()
+        self._drop_gradients()
 
-    def forward(model: Callable[..., Any]) -> torch.Tensor:
-        for leaf in leaves:
-            leaf.grad = None
-        out = model(*args)
+    def _forward(self) -> torch.Tensor:
+        out = self._function(*self._args)
         return out[0] if isinstance(out, tuple) else out
 
-    steps, used, gradients = {}, {}, {}
-    for variant, (options, config) in VARIANTS.items():
-        progress(f"  {variant}")
-        # Dynamo tells compiled variants apart by their options, so each has different ones.
-        model = function if options is None else torch.compile(function, **options)
-        steps[variant] = lambda model=model: forward(model).backward()
-        torch.manual_seed(1)
-        with torch._functorch.config.patch(config):
-            steps[variant]()
-        if variant in ("stock", "fxpasses"):
-            gradients[variant] = torch.cat([p.grad.flatten() for p in leaves if p.grad is not None])
-        for leaf in leaves:
+    def _drop_gradients(self) -> None:
+        for leaf in self._leaves:
             leaf.grad = None
-        used[variant] = memory(functools.partial(forward, model), device)
-    error = (gradients["fxpasses"] - gradients["stock"]).norm() / gradients["stock"].norm()
-    if not error < 1e-4:
-        raise RuntimeError(f"{name}: gradients differ from stock's by {error:.1e}")
-    progress("  timing")
-    times, stock = time_ratios(steps, "stock", rounds), used.pop("stock")
-    return stock, {v: (m.held / stock.held, m.peak / stock.peak, times[v]) for v, m in used.items()}
 
 
-def cells(ratios: Ratios) -> list[str]:
-    return [" / ".join(f"{ratio:.2f}" for ratio in triple) for triple in ratios.values()]
+def blocks_run_by(function: Callable[[], object]) -> set[torch.nn.Module]:
+    """A transformer's layers, or a ResNet's."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+    from transformers.models.resnet.modeling_resnet import ResNetBottleNeckLayer
+
+    ran: set[torch.nn.Module] = set()
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda m, _: ran.add(m)):
+        function()
+    return {m for m in ran if isinstance(m, GradientCheckpointingLayer | ResNetBottleNeckLayer)}
+
+
+def compare(name: str, device: str, rounds: int) -> Results:
+    """Raises unless every budget holds, and our gradients are stock's."""
+
+    def step(**options: Any) -> Step:
+        progress(f"  {options or 'eager'}")
+        return Step(name, device, **options)
+
+    def within(budget: int | str) -> Step:
+        try:
+            found = step(backend="fxpasses", options={"memory_budget": budget})
+        except fxpasses.MemoryBudgetError:  # It lies between the least peak and that one's margin.
+            return least
+        if budget != "min" and found.peak > budget:
+            raise RuntimeError(f"{name} peaks at {found.peak} under a budget of {budget}")
+        return found
+
+    peers = [step(backend="inductor"), step(), step(checkpoints=True)]
+    peers.append(step(checkpoints=True, backend="inductor"))
+    with torch._functorch.config.patch(activation_memory_budget=SHARE_SAVED):
+        # Dynamo tells compiled variants apart by their options.
+        peers.append(step(options={"max_autotune": False}))
+    bound, least = min(peers[2].peak, peers[3].peak), within("min")
+    ours = [step(backend="fxpasses"), within(bound), within((bound + least.peak) // 2), least]
+    expected = peers[0].gradients
+    # Rounding alone moves a deep ResNet's gradients, by as much as two compiles of it show.
+    noise = float((peers[4].gradients - expected).norm() / expected.norm())
+    errors = [float((each.gradients - expected).norm() / expected.norm()) for each in ours]
+    progress(f"  gradients differ from stock's by {max(errors):.1e}, and a peer's by {noise:.1e}")
+    if not max(errors) < 1e-4 + 2 * noise:
+        raise RuntimeError(f"{name}: gradients differ from stock's by {max(errors):.1e}")
+    steps = dict(zip(PEERS + OURS, peers + ours, strict=True))
+    times = time_ratios(steps, "stock", rounds)
+    return {variant: (each.peak, times[variant]) for variant, each in steps.items()}
+
+
+def ratios(results: Results) -> dict[str, tuple[float, float]]:
+    return {v: (peak / results["stock"][0], time) for v, (peak, time) in results.items()}
+
+
+def mean_ratios(models: list[Results]) -> dict[str, tuple[float, float]]:
+    each = list(map(ratios, models))
+    return {
+        v: tuple(statistics.geometric_mean(model[v][i] for model in each) for i in range(2))
+        for v in PEERS + OURS
+    }
+
+
+def cells(found: dict[str, tuple[float, float]]) -> list[str]:
+    return [f"{peak:.2f} / {time:.2f}" for peak, time in found.values()][1:]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--chart", type=Path, default=Path("memory.svg"))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--output", type=Path, default=Path("memory.json"), help="for the chart")
     options = parser.parse_args()
-    names = options.models or list(WORKLOADS)
-    if unknown := set(names) - set(WORKLOADS):
-        parser.error(f"unknown models {sorted(unknown)}; choose from {', '.join(WORKLOADS)}")
+    if unknown := set(options.models) - set(MODELS):
+        parser.error(f"unknown models {sorted(unknown)}; choose from {', '.join(MODELS)}")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("this torch has no CUDA device")
-    rows, results = [], {}
-    for number, name in enumerate(names, 1):
-        progress(f"[{number}/{len(names)}] {name}")
-        stock, results[name] = compare(name, options.device, options.rounds)
-        rows.append(
-            [name, f"{stock.held / MIB:.0f} / {stock.peak / MIB:.0f}", *cells(results[name])]
-        )
-        progress("  " + " | ".join(rows[-1]))
-    variants = list(results[names[0]])
-    means = {
-        v: tuple(statistics.geometric_mean(results[n][v][i] for n in names) for i in range(3))
-        for v in variants
-    }
-    print("Held / peak / time, as ratios to stock Inductor\n")
-    headers = ["Model", "Stock held / peak, MiB", *variants]
-    print(tabulate([*rows, ["geometric mean", "", *cells(means)]], headers, tablefmt="github"))
-    peaks = {name: {v: triple[1] for v, triple in results[name].items()} for name in names}
-    options.chart.write_text(bar_chart("Peak memory, as a ratio to stock Inductor", peaks))
-    progress(f"The chart is in {options.chart}")
+    headers = ["Model", "Stock, MiB", *PEERS[1:], *OURS]
+    table, results = Table("Peak / time, as ratios to stock Inductor", headers), {}
+    for name in options.models or MODELS:
+        found = results[name] = in_new_process(compare, name, options.device, options.rounds)
+        table.add([f"`{name}`", f"{found['stock'][0] / MIB:.0f}", *cells(ratios(found))])
+        options.output.write_text(json.dumps(results, indent=1))
+    table.add(["Geometric mean", "", *cells(mean_ratios(list(results.values())))])
 
 
 if __name__ == "__main__":

@@ -12,8 +12,7 @@ import fxpasses
 from tools.simulated_cuda import library
 from tools.simulated_cuda.traffic import Kernel, recording_kernels
 
-from .measure import MIB, Memory, in_new_process, memory
-from .memory import progress
+from .measure import MIB, Memory, in_new_process, memory, progress
 from .real_workloads import Job, Size, add_job_arguments, build, chosen_jobs
 from .table import Table
 
@@ -63,6 +62,24 @@ def compare(name: str, size: Size) -> dict[str, Step]:
     }
 
 
+def under_budgets(name: str, size: Size) -> dict[str, Step]:
+    """Raises unless each holds. The estimate is the peak that was planned."""
+    job = build(name, size, "cuda")
+
+    def within(budget: int | str) -> tuple[Step, fxpasses.Report]:
+        backend = fxpasses.Backend(memory_budget=budget)
+        step = measure(job, torch.compile(job.function, backend=backend))
+        report = backend.report
+        if step.memory.peak > report.peak_bytes_after:
+            raise RuntimeError(f"{name} peaks at {step.memory.peak} under {budget}:\n{report}")
+        return step._replace(estimate=report.peak_bytes_after), report
+
+    checkpointed = measure(job, job.checkpointed)
+    least, report = within("min")
+    middle = (report.tradeoffs[0].peak_bytes + report.tradeoffs[-1].peak_bytes) // 2
+    return {"checkpointed": checkpointed, f"{mib(middle)} MiB": within(middle)[0], "min": least}
+
+
 def cells(step: Step) -> list[object]:
     by_triton = [kernel for kernel in step.outside_loss if kernel.is_triton]
     moved = [sum(k.nbytes for k in group) for group in (step.kernels, step.outside_loss, by_triton)]
@@ -87,6 +104,7 @@ def main() -> None:
     parser.add_argument(
         "--kernels", type=int, default=0, metavar="N", help="list the N that move the most bytes"
     )
+    parser.add_argument("--budgets", action="store_true", help="run under two memory budgets")
     options = parser.parse_args()
     names, size = chosen_jobs(parser, options)
     if not library.is_simulated():
@@ -96,7 +114,8 @@ def main() -> None:
     reads = 0
     for name in names:
         start = time.monotonic()
-        for variant, step in in_new_process(compare, name, size).items():
+        steps = in_new_process(under_budgets if options.budgets else compare, name, size)
+        for variant, step in steps.items():
             table.add([f"`{name}`", variant + " †" * bool(step.reads), *cells(step)])
             list_kernels(step.kernels, options.kernels)
             reads += step.reads

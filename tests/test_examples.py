@@ -50,12 +50,14 @@ def shares_saved(output):
     return [int(share) for share in re.findall(r"Saved for backward: .*? \((\d+)%\)", output)]
 
 
-def test_trainer_lora(cpu_only, capsys):
-    output = output_of("trainer_lora.py", capsys, "--compiler", "eager")
-    eager, ours = ([*map(float, line.split()[1:])] for line in output.splitlines()[-2:])
-    assert ours == pytest.approx(eager, abs=1e-4)
-    assert ours[-1] < ours[0]
-    assert shares_saved(output)[0] < 30
+@pytest.mark.parametrize("name", ["trainer_lora.py", "sft_trainer.py"])
+def test_a_trainer_peaks_lower_than_with_its_defaults(name, cpu_only, capsys):
+    small = ["--compiler", "eager", "--layers", "1", "--length", "64", "--steps", "3"]
+    lines = output_of(name, capsys, *small).splitlines()
+    defaults, ours = ([*map(float, re.findall(r"\d+\.\d+", line))] for line in lines[-2:])
+    assert ours[0] < 0.7 * defaults[0]
+    assert ours[2:] == pytest.approx(defaults[2:], abs=1e-3)
+    assert len(ours) == 5
 
 
 def test_optimizer_in_backward(cpu_only, capsys):

@@ -185,3 +185,9 @@ def test_a_terminal_sees_progress(model, monkeypatch):
     assert main(["apply", "model.pt2", "-o", "out.pt2"]) == 0
     assert "s] Loading model.pt2" in terminal.getvalue()
     assert terminal.getvalue().endswith(" \r")
+
+
+def test_explain_within_a_budget(model, capfd):
+    assert main(["explain", "model.pt2", "--memory-budget", "1 mb"]) == 0
+    assert "Budget 976.6 KiB: fits" in capfd.readouterr().out
+    assert '"7.5 GiB"' in failure(capfd, "explain", "missing.pt2", "--memory-budget", "lots")

@@ -76,3 +76,21 @@ def test_attention_is_repeated_only_without_dropout():
 
     model, x = nn.Linear(4096, 3 * 2048).bfloat16(), torch.randn(512, 4096).bfloat16()
     assert saved_by_attention(0.0) == 0 < saved_by_attention(0.1)
+
+
+def test_a_budget_holds_and_attention_with_dropout_is_repeated():
+    job = build("bert_large", Size(layers=4, divisor=4), "cuda")
+
+    def step(budget):
+        backend = fxpasses.Backend(memory_budget=budget)
+        compiled = torch.compile(job.function, backend=backend)
+        job.step(compiled)
+        peak = memory(lambda: job.forward(compiled), "cuda").peak
+        job.drop_gradients()
+        assert peak <= backend.report.peak_bytes_after
+        return backend.report
+
+    report = step("min")
+    assert not any("scaled_dot_product" in t.fate for t in report.graphs[0].saved_after)
+    budget = (report.tradeoffs[0].peak_bytes + report.tradeoffs[-1].peak_bytes) // 2
+    assert report.peak_bytes_after < step(budget).peak_bytes_after <= budget

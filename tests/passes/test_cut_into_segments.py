@@ -311,3 +311,21 @@ def test_the_report_reads_as_one_model():
     assert report.saved_bytes_before == whole.saved_bytes_before
     assert "blocks.*.up" in str(report)
     assert "blocks.3.up" not in str(report)
+
+
+class Adapted(nn.Module):
+    """Its second matmul widens as much as a head's does."""
+
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(64, 64).requires_grad_(False)
+        self.narrow, self.widen = nn.Linear(64, 2), nn.Linear(2, 64)
+
+    def forward(self, x):
+        return x + (self.base(x) + self.widen(self.narrow(x))).tanh()
+
+
+def test_an_adapters_result_is_not_taken_for_logits():
+    model = nn.Sequential(*(Adapted() for _ in range(DEPTH)))
+    report = check_backend(model, leaves((6, 64)))
+    assert len(remarks(report, NAME)) >= DEPTH - 2

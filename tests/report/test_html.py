@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fxpasses
-from fxpasses.report import GraphReport, Remark, Snapshot
+from fxpasses.report import GraphReport, Remark, Share, Snapshot, StepPlan, Tradeoff
 
 from .test_report import FULL
 
@@ -109,3 +109,14 @@ def test_a_huge_diff_is_cut(tmp_path):
     fxpasses.Report([GraphReport("g", snapshots=snapshots)]).save(tmp_path / "r.html")
     assert (tmp_path / "r.html").stat().st_size < 2 * 2**20
     assert "more lines are left out" in (tmp_path / "r.html").read_text("utf-8")
+
+
+def test_the_curve_of_a_budget(show):
+    ways = (Tradeoff(2**20, 1.3), Tradeoff(2**21, 1.1), Tradeoff(2**22, 1.0))
+    plan = StepPlan(3 * 2**20, ways[1], ways, ATTACK, (Share(ATTACK, 2**21),))
+    page = show(fxpasses.Report([GraphReport("graph", plan=plan)]))
+    assert "Budget 3.0 MiB: fits in 2.0 MiB, at 1.10" in page.inner_text("#verdict")
+    dots = [dot.bounding_box() for dot in page.locator("#tradeoffs circle").all()]
+    assert dots[0]["x"] > dots[1]["x"] > dots[2]["x"]
+    assert dots[0]["y"] > dots[1]["y"] > dots[2]["y"]
+    assert ATTACK in page.text_content("#at-peak")

@@ -1,0 +1,116 @@
+"""What a report says of a budget."""
+
+import functools
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxpasses
+from benchmarks.measure import peak_of
+
+from ..helpers import line_of
+
+GIB = 2**30
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.qkv, self.up = nn.Linear(width, 3 * width), nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(2, (3, -1, 32)).permute(2, 0, 3, 1, 4)
+        x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        return x + self.down(F.gelu(self.up(x)))
+
+
+def explained(budget, width, length, blocks=6):
+    model = nn.Sequential(*(Block(width) for _ in range(blocks))).bfloat16()
+    x, labels = torch.zeros(4, length, width).bfloat16(), torch.zeros(4 * length, dtype=torch.long)
+
+    def loss(x):
+        return F.cross_entropy(model(x).flatten(0, 1), labels)
+
+    return fxpasses.explain(loss, (x,), memory_budget=budget)
+
+
+@functools.cache
+def on_meta(budget):
+    """Its scores alone would take a terabyte."""
+    with torch.device("meta"):
+        return explained(budget, 4096, 32768)
+
+
+def test_a_model_on_the_meta_device_is_sized_with_fused_attention():
+    report = on_meta("40 GiB")
+    assert 20 * GIB < report.peak_bytes_after <= 40 * GIB < report.peak_bytes_before < 150 * GIB
+    peaks, times = zip(*((way.peak_bytes, way.time) for way in report.tradeoffs), strict=True)
+    assert list(peaks) == sorted(peaks)
+    assert list(times) == sorted(times, reverse=True)
+    assert 1.1 < times[0] < 1.7
+    assert times[-1] == 1
+    assert report.saved_bytes_after < report.peak_bytes_after
+
+
+def test_the_text_tells_the_price_and_what_is_repeated():
+    text = str(on_meta("40 GiB"))
+    assert "Budget 40.0 GiB: fits in" in text
+    assert text.count("<- chosen") == 1
+    assert len(text.splitlines()) < 40
+    full = on_meta("40 GiB").format(full=True)
+    assert line_of(Block, "self.up(x)") in full.partition("to meet the budget")[2]
+
+
+def test_a_plan_is_stored_in_version_1(tmp_path):
+    on_meta("40 GiB").save(path := tmp_path / "report.json")
+    assert json.loads(path.read_text())["format_version"] == 1
+    assert fxpasses.Report.load(path) == on_meta("40 GiB")
+
+
+def test_a_budget_that_cannot_be_met_is_told_and_not_raised():
+    report = explained("1 kb", 64, 64, blocks=1)
+    least = report.tradeoffs[0].peak_bytes
+    assert report.peak_bytes_after == least
+    assert "does not fit" in str(report)
+    assert f"memory_budget={least}" in str(report)
+    assert sum(share.nbytes for share in report.graphs[0].plan.at_peak) == least
+
+
+def test_a_step_of_several_graphs_is_planned_whole_and_its_run_saves_nothing(device):
+    def loss(x):
+        for layer in layers:
+            x = layer(x)
+        return x.sum()
+
+    @torch.compiler.disable(recursive=False)
+    def outer(x):
+        return sum(map(loss, [x] * 8))
+
+    layers, x, reports = [nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 8)], torch.randn(512, 8), []
+    wide = 512 * 512 * 4
+
+    def run():
+        reports.append(fxpasses.explain(lambda x: outer(x), (x,), memory_budget="1GB"))
+
+    assert peak_of(run, device) < 4 * wide
+    assert reports[0].tradeoffs[0].peak_bytes < 4 * wide < 8 * wide < reports[0].peak_bytes_after
+
+
+def test_a_backend_reports_its_latest_step():
+    model = nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 8))
+    backend = fxpasses.Backend(compiler="eager", memory_budget="1GB")
+    compiled, peaks = torch.compile(model, backend=backend, dynamic=True), []
+    for rows in (100, 1000):
+        compiled(torch.randn(rows, 8)).sum().backward()
+        peaks.append(backend.report.peak_bytes_after)
+    assert peaks[1] == pytest.approx(10 * peaks[0], rel=0.15)
+
+
+def test_a_budget_needs_inputs():
+    program = torch.export.export(nn.Linear(2, 2), (torch.ones(2),))
+    with pytest.raises(fxpasses.FxPassesError, match="needs example inputs"):
+        fxpasses.explain(program, memory_budget="min")
