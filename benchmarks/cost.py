@@ -11,6 +11,11 @@ import torch
 import transformers as hf
 from tabulate import tabulate
 
+from fxpasses.backend import forms
+from fxpasses.passes.repeat_within_budget import RepeatWithinBudget
+from fxpasses.runtime import ledger
+
+from .jobs import MODELS
 from .measure import in_new_process
 from .workloads import WORKLOADS, language_model
 
@@ -20,9 +25,9 @@ def processor_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def seconds_to_start(function, args, backend: str) -> float:
+def seconds_to_start(function, args, backend: str, **options) -> float:
     start = processor_seconds()
-    out = torch.compile(function, backend=backend)(*args)
+    out = torch.compile(function, backend=backend, options=options or None)(*args)
     (out[0] if isinstance(out, tuple) else out).backward()
     return processor_seconds() - start
 
@@ -31,7 +36,7 @@ def first_step(name: str, backend: str, cache: str, core: int) -> float:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     os.sched_setaffinity(0, [core])
     torch.set_num_threads(1)
-    function, args, _ = WORKLOADS[name]()
+    function, args, _ = MODELS[name]()
     return seconds_to_start(function, args, backend)
 
 
@@ -71,6 +76,33 @@ def first_step_at(layers: int) -> float:
             return seconds_to_start(function, args, "fxpasses")
 
 
+def planning(name: str) -> list[object]:
+    """The time that a first step under a budget spends on it, from an empty cache."""
+    spent = []
+
+    def timed(owner: object, attribute: str) -> None:
+        original = getattr(owner, attribute)
+
+        def call(*args, **kwargs):
+            start = processor_seconds()
+            result = original(*args, **kwargs)
+            spent.append(processor_seconds() - start)
+            return result
+
+        setattr(owner, attribute, call)
+
+    timed(RepeatWithinBudget, "run")
+    timed(forms, "rehearsed")
+    for attribute in ("Agenda", "within"):
+        timed(ledger, attribute)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    function, args, _ = MODELS[name]()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        total = seconds_to_start(function, args, "fxpasses", memory_budget="min")
+    return [name, total, sum(spent), sum(spent) / total]
+
+
 def growth(steps: int) -> float:
     """MiB that the process's peak gains after the first tenth of the steps."""
     function, args, leaves = small_gpt2(1)
@@ -86,13 +118,17 @@ def growth(steps: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["start", "depth", "growth"])
-    parser.add_argument("models", nargs="*", help=f"for start: any of {', '.join(WORKLOADS)}")
+    parser.add_argument("what", choices=["start", "planning", "depth", "growth"])
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}")
     parser.add_argument("--warm-rounds", type=int, default=3)
     options = parser.parse_args()
     if options.what == "start":
         rows = [start_times(name, options.warm_rounds) for name in options.models or WORKLOADS]
         headers = ["Model", "Stock cold, s", "Cold ratio", "Stock warm, s", "Warm ratio"]
+        print(tabulate(rows, headers, tablefmt="github", floatfmt=".2f"))
+    elif options.what == "planning":
+        rows = [in_new_process(planning, name) for name in options.models or MODELS]
+        headers = ["Model", "First step, s", "Planning, s", "Share"]
         print(tabulate(rows, headers, tablefmt="github", floatfmt=".2f"))
     elif options.what == "depth":
         few, many = (in_new_process(first_step_at, layers) for layers in (12, 48))

@@ -53,16 +53,19 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compiler", default="inductor", choices=["inductor", "eager"])
-    compiler = parser.parse_args().compiler
+    parser.add_argument("--memory-budget", nargs="+", help="one for all ranks, or one for each")
+    options = parser.parse_args()
     dist.init_process_group("gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
+    budgets = options.memory_budget or [None]
     mesh = init_device_mesh("cpu", (ranks,))
     torch.manual_seed(0)
     single, batch = nn.Sequential(*(Block() for _ in range(4))), torch.randn(64 * ranks, 128)
     single(batch).square().mean().backward()
 
     for parallelize in (ddp, fsdp2, tensor_parallel):
-        model, backend = copy.deepcopy(single), fxpasses.Backend(compiler=compiler)
+        model, budget = copy.deepcopy(single), budgets[rank % len(budgets)]
+        backend = fxpasses.Backend(compiler=options.compiler, memory_budget=budget)
         share = batch if parallelize is tensor_parallel else batch.chunk(ranks)[rank]
         parallel = parallelize(model, mesh, backend)
         parallel(share).square().mean().backward()
@@ -70,7 +73,7 @@ def main() -> None:
             torch.testing.assert_close(whole(ours.grad), expected.grad)
         reports = [None] * ranks
         dist.all_gather_object(reports, backend.report)
-        assert all(report.graphs == reports[0].graphs for report in reports)
+        assert len(budgets) > 1 or all(report.graphs == reports[0].graphs for report in reports)
         if rank == 0:
             print(f"{parallelize.__name__}: {str(backend.report).splitlines()[0]}")
     dist.destroy_process_group()

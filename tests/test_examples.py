@@ -74,6 +74,12 @@ def test_distributed(cpu_only):
     assert max(shares) < 80
 
 
+def test_ranks_stay_in_step_under_unequal_budgets(cpu_only):
+    budgets = ["--memory-budget", "min", "1GB"]
+    output = torchrun(EXAMPLES / "distributed.py", "--compiler", "eager", *budgets)
+    assert len(shares_saved(output)) == 3
+
+
 def test_dp_sgd(cpu_only, capsys):
     output = output_of("dp_sgd.py", capsys, "--compiler", "eager")
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]

@@ -75,7 +75,8 @@ def _without(graph: GraphReport, dropped: Sequence[tuple[SavedTensor, str]]) -> 
         return dataclasses.replace(row, fate=own.pop(0)) if own else row
 
     before = list(map(revised, graph.saved_before))
-    return dataclasses.replace(graph, saved_before=before, saved_after=list(staying.elements()))
+    after = [row for row in staying.elements() if row.nbytes]  # A ticket is no activation.
+    return dataclasses.replace(graph, saved_before=before, saved_after=after)
 
 
 def _plan(agenda: Agenda, chosen: Schedule, budget: Budget, ways: Sequence[Schedule]) -> StepPlan:

@@ -67,6 +67,25 @@ def test_no_collective_is_repeated_moved_or_reordered():
     assert remarks(backend.report, "PackSavedTensors")
 
 
+def test_a_budget_repeats_no_collective():
+    def calls(budget):
+        backend = fxpasses.Backend(compiler="eager", memory_budget=budget)
+        compiled = torch.compile(layers, backend=backend, fullgraph=True)
+        with torch.profiler.profile() as trace:
+            step(compiled, leaves((2048, 64), (64, 64)))
+        return [event.name for event in trace.events() if event.name.startswith("c10d::")], backend
+
+    def layers(x, weight):
+        for _ in range(4):
+            x = collectives.all_reduce((x @ weight).sin() @ weight, "sum", dist.group.WORLD).tanh()
+        return x
+
+    (expected, _), (found, backend) = calls(None), calls("min")
+    assert found == expected
+    assert expected
+    assert any("budget" in t.fate for t in backend.report.graphs[0].saved_before)
+
+
 def test_a_report_on_one_rank_alone_talks_to_no_other(monkeypatch):
     calls = []
     monkeypatch.setattr(

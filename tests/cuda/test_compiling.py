@@ -91,6 +91,7 @@ def test_a_budget_holds_and_attention_with_dropout_is_repeated():
         return backend.report
 
     report = step("min")
-    assert not any("scaled_dot_product" in t.fate for t in report.graphs[0].saved_after)
+    attention = [t for t in report.graphs[0].saved_before if t.example_shape == (32, 16, 128)]
+    assert "to meet the budget" in attention[0].fate
     budget = (report.tradeoffs[0].peak_bytes + report.tradeoffs[-1].peak_bytes) // 2
     assert report.peak_bytes_after < step(budget).peak_bytes_after <= budget

@@ -327,5 +327,7 @@ class Adapted(nn.Module):
 
 def test_an_adapters_result_is_not_taken_for_logits():
     model = nn.Sequential(*(Adapted() for _ in range(DEPTH)))
-    report = check_backend(model, leaves((6, 64)))
+    backend = fxpasses.Backend(compiler="eager", memory_budget="1GB")
+    assert_same_step(torch.compile(model, backend=backend), model, leaves((512, 64)))
+    report = backend.report
     assert len(remarks(report, NAME)) >= DEPTH - 2

@@ -28,9 +28,10 @@ class Block(nn.Module):
         return x + self.down(F.gelu(self.up(x)))
 
 
-def explained(budget, width, length, blocks=6):
-    model = nn.Sequential(*(Block(width) for _ in range(blocks))).bfloat16()
-    x, labels = torch.zeros(4, length, width).bfloat16(), torch.zeros(4 * length, dtype=torch.long)
+def explained(budget, width, length, blocks=6, device=None):
+    with torch.device(device or torch.get_default_device()):
+        model = nn.Sequential(*(Block(width) for _ in range(blocks))).bfloat16()
+        x, labels = torch.zeros(4, length, width).bfloat16(), torch.zeros(4 * length).long()
 
     def loss(x):
         return F.cross_entropy(model(x).flatten(0, 1), labels)
@@ -41,8 +42,7 @@ def explained(budget, width, length, blocks=6):
 @functools.cache
 def on_meta(budget):
     """Its scores alone would take a terabyte."""
-    with torch.device("meta"):
-        return explained(budget, 4096, 32768)
+    return explained(budget, 4096, 32768, device="meta")
 
 
 def test_a_model_on_the_meta_device_is_sized_with_fused_attention():
