@@ -56,6 +56,17 @@ def test_a_model_on_the_meta_device_is_sized_with_fused_attention():
     assert report.saved_bytes_after < report.peak_bytes_after
 
 
+def test_an_ample_budget_repeats_nothing():
+    with torch.device("meta"):
+        blocks = [
+            nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)) for _ in "abc"
+        ]
+        model, x = nn.Sequential(*blocks), torch.empty(2**16, 256)
+    report = fxpasses.explain(lambda x: model(x).sum(), (x,), memory_budget="1TB")
+    assert not any("budget" in tensor.fate for tensor in report.graphs[0].saved_before)
+    assert report.tradeoffs[0].peak_bytes < report.peak_bytes_after / 2
+
+
 def test_the_text_tells_the_price_and_what_is_repeated():
     text = str(on_meta("40 GiB"))
     assert "Budget 40.0 GiB: fits in" in text

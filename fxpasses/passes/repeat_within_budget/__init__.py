@@ -13,7 +13,7 @@ from ...graph.meta import ANCHOR, KEEP_STRIDES, WHY_SAVED
 from ...graph.nodes import input_index, nbytes, outputs, tensor_of, value_of
 from ...graph.segments import Boundary
 from ...graph.storage import view_root
-from ...memory.costs import work
+from ...memory.costs import multiplications, work
 from ...memory.levels import Level, Menu, Profile, Remaking
 from ...memory.live_bytes import Estimate, estimate
 from ...memory.step import Step, inference_step, split_step
@@ -170,6 +170,12 @@ def _level(
     forward = forward_of(pair.forward, len(pair.saved), level, is_compiled=is_compiled)
     backward = backward_of(pair, level, is_compiled=is_compiled)
     live = _live(pair, forward, backward, context)
+    time = _time(pair.forward) + _time(backward)
+    if in_chunks:
+        # A loop hides the bytes that its body passes over, but not the matmuls that it adds.
+        plain = pair.backward_without(dropped)
+        added = max(0, _multiplications(backward) - _multiplications(plain))
+        time = int((_time(pair.forward) + _time(plain) + added) * (1 + PRICE_OF_CHUNKS))
     # Forward makes the peak only where it needs more than backward.
     whole, lean = max(first.forward), max(live.forward)
     is_lean = whole > max(live.backward) and lean < (1 - LEAST_GAIN) * whole
@@ -177,7 +183,7 @@ def _level(
         level,
         held=Profile(live.saved),
         backward=Profile(live.backward_lives),
-        time=int((_time(pair.forward) + _time(backward)) * (1 + PRICE_OF_CHUNKS * in_chunks)),
+        time=time,
         lean_forward=Profile(live.forward_lives) if is_lean else None,
     )
 
@@ -210,6 +216,10 @@ def _estimate(step: Step, context: SplitContext) -> Estimate:
 
 def _time(half: GraphModule) -> int:
     return sum(map(work, half.graph.nodes))
+
+
+def _multiplications(half: GraphModule) -> int:
+    return sum(map(multiplications, half.graph.nodes))
 
 
 def _bytes(nodes: Sequence[Node]) -> int:
