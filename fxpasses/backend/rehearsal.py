@@ -5,7 +5,7 @@ has to hold, so it takes the figures of each form that a step runs from the form
 """
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from .. import _torch
 from ..graph.nodes import bind
 from ..graph.storage import storage_of
 from ..memory.course import END
+from ..memory.device import allocated
+from ..memory.kernel_copies import KERNEL_COPIES
 from ..memory.levels import Amount
-from ..memory.operators import LAYOUT_SCRATCH, SCRATCH
+from ..memory.operators import SCRATCH
 from ..runtime.dispatch_mode import EagerMode
 
 
@@ -55,18 +57,17 @@ class _Watcher(EagerMode):
         self._turn += 1
         later = range(self._turn, END)
         for storage in [storage for storage in self._alive if storage.expired()]:
-            size = self._alive.pop(storage)
-            self.amounts.append((functools.partial(_torch.sizes.example_size, -size), later))
+            self.amounts.append((functools.partial(_freed, self._alive.pop(storage)), later))
         result = op(*args, **kwargs)
         for tensor in _torch.pytree.tree_leaves(result):
             storage = storage_of(tensor) if isinstance(tensor, torch.Tensor) else None
             if storage is not None and storage not in self._borrowed and storage not in self._alive:
-                size = self._alive[storage] = _bytes_of(tensor)
-                self.amounts.append((functools.partial(_torch.sizes.example_size, size), later))
+                self._alive[storage] = _bytes_of(tensor)
+                self.amounts.append((self._alive[storage], later))
         if op is _torch.run_with_rng_state or op is _torch.run_and_save_rng_state:
             op, *args = args[op is _torch.run_with_rng_state :]
         name = str(getattr(op, "overloadpacket", None))
-        for rule in filter(None, (SCRATCH.get(name), LAYOUT_SCRATCH.get(name))):
+        for rule in filter(None, (SCRATCH.get(name), KERNEL_COPIES.get(name))):
             given = _torch.pytree.tree_map(_unshared, bind(op, args, kwargs) | {"result": result})
             self.amounts.append((functools.partial(rule, given), later[:1]))
         return result
@@ -78,5 +79,10 @@ def _unshared(value: Any) -> Any:
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
 
-def _bytes_of(tensor: torch.Tensor) -> Any:
-    return tensor.untyped_storage().nbytes()
+def _bytes_of(tensor: torch.Tensor) -> Callable[[], int]:
+    size, device = tensor.untyped_storage().nbytes(), tensor.device
+    return lambda: allocated(_torch.sizes.example_size(size), device)
+
+
+def _freed(taken: Callable[[], int]) -> int:
+    return -taken()

@@ -45,6 +45,7 @@ class Share(NamedTuple):
     node: Node
     nbytes: int
     kind: str
+    call: Call  # Its sizes are the node's.
 
 
 class Agenda:
@@ -77,8 +78,11 @@ class Agenda:
         """What is alive at the schedule's peak."""
         is_forward = schedule.peak not in schedule.backward
         place = (schedule.forward if is_forward else schedule.backward).index(schedule.peak)
+        owners = {call.course.graph: call for call in self.calls}
         found = [
-            Share(claim.node, claim.nbytes, "gradient" if claim.is_gradient else "saved")
+            Share(
+                *claim[:2], "gradient" if claim.is_gradient else "saved", owners[claim.node.graph]
+            )
             for claim in self._claims
             if place in (claim.forward if is_forward else claim.backward)
         ]
@@ -91,10 +95,10 @@ class Agenda:
             with call.course.assuming(call.sizes):
                 lives = (level.held if at < place else running).at_peak()
             kind = "saved" if at < place else "in use"
-            found += [Share(life.node, life.nbytes, kind) for life in lives]
+            found += [Share(life.node, life.nbytes, kind, call) for life in lives]
             if self.stops[at].input_bytes and (at == place or not pick.drops_input):
                 node = call.course.remade_nodes(i)[0]
-                found.append(Share(node, self.stops[at].input_bytes, "saved"))
+                found.append(Share(node, self.stops[at].input_bytes, "saved", call))
         return found
 
     def _all_claims(self) -> Iterator[Claim]:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from ..errors import FxPassesError
 from ..graph.listing import dtype_name
+from ..graph.nodes import example_sizes
 from ..graph.source import source_of
 from ..graph.storage import tensors_in
 from .agenda import Agenda, Share
@@ -88,4 +89,6 @@ def _described(share: Share) -> str:
     tensor = tensors_in([node])[0]
     source = source_of(node) or next(filter(None, map(source_of, node.users)), "")
     where = f", {source}" if source else ""
-    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}, {share.kind}{where}"
+    with share.call.course.assuming(share.call.sizes):
+        shape = list(example_sizes(tensor.shape))
+    return f"{dtype_name(tensor.dtype)}{shape}, {share.kind}{where}"

@@ -11,6 +11,8 @@ from torch.fx import GraphModule, Node
 from .. import _torch
 from ..graph.nodes import outputs, tensor_of, value_of
 from ..graph.segments import Segment
+from ..graph.storage import tensors_in
+from .device import allocated
 from .handover import bytes_of
 from .levels import Menu
 from .schedule import Option, Pick, Stop
@@ -51,7 +53,7 @@ class Course:
     def __init__(
         self, whole: GraphModule, segments: Sequence[Segment], menus: Sequence[Menu]
     ) -> None:
-        self.segments, self.menus = segments, menus
+        self.graph, self.segments, self.menus = whole.graph, segments, menus
         self._maker = {n: i for i, segment in enumerate(segments) for n, *_ in segment.outputs}
         self._readers: dict[Node, list[int]] = {}
         self._savers: dict[Node, list[int]] = {}
@@ -123,14 +125,14 @@ class Course:
             stops = []
             for i, menu in enumerate(self.menus):
                 stop = Stop(options[id(menu)])
-                if size := sum(map(bytes_of, self.remade_nodes(i))):
+                if size := sum(map(_bytes, self.remade_nodes(i))):
                     again = remaking[id(self.menus[i - 1])]
                     # The segment's incoming gradients wait meanwhile.
-                    waiting = sum(bytes_of(n) for n, *_ in self.segments[i].outputs if _trains(n))
+                    waiting = sum(_bytes(n) for n, *_ in self.segments[i].outputs if _trains(n))
                     again = again._replace(backward=again.backward + waiting)
                     stop = stop._replace(input_bytes=size, remaking=again)
                 stops.append(stop)
-            ports = {port.node: bytes_of(port.node) for port in (*self.inputs, *self.outputs)}
+            ports = {port.node: _bytes(port.node) for port in (*self.inputs, *self.outputs)}
             return Sized(tuple(stops), self._claims(), [forward[id(m)] for m in self.menus], ports)
 
     def _claims(self) -> list[Claim]:
@@ -139,7 +141,7 @@ class Course:
         remade = {node for i in range(len(self.segments)) for node in self.remade_nodes(i)}
         returned = {port.node for port in self.outputs}
         for node, maker in self._maker.items():
-            size, last = bytes_of(node), self._readers.get(node, [maker])[-1]
+            size, last = _bytes(node), self._readers.get(node, [maker])[-1]
             if _trains(node):
                 claims.append(Claim(node, size, NEVER, range(maker + 1, last), True))
             if node in self._savers and node not in remade and node not in returned:
@@ -149,6 +151,10 @@ class Course:
             elif node not in remade and node not in returned:
                 claims.append(Claim(node, size, range(maker + 1, last + 1), NEVER))
         return claims
+
+
+def _bytes(node: Node) -> int:
+    return sum(allocated(bytes_of(node), tensor.device) for tensor in tensors_in([node])[:1])
 
 
 def _trains(node: Node) -> bool:

@@ -91,3 +91,15 @@ def constants_of(graph: Graph) -> Constants:
     """Those of the accelerator, if any of the graph's inputs is on one."""
     tensors = map(tensor_of, graph.find_nodes(op="placeholder"))
     return CPU if all(tensor is None or tensor.is_cpu for tensor in tensors) else GPU
+
+
+def allocated(nbytes: int, device: torch.device) -> int:
+    """What the allocator counts. A GPU's gives away the rest of a segment if that is small."""
+    if device.type == "cpu":
+        return nbytes
+    size = -(-nbytes // 512) * 512
+    if size <= MIB:
+        return size
+    segment = 20 * MIB if size < 10 * MIB else -(-size // (2 * MIB)) * 2 * MIB
+    count, rest = divmod(segment, size)
+    return size + rest // count if rest <= MIB else size

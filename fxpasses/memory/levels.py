@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch.fx import GraphModule
 
-from .. import _torch
 from ..graph.nodes import example_sizes
 from ..graph.storage import tensors_in
 from .allocation import Life, totals_of
+from .device import allocated
 from .operators import scratch_of
 from .schedule import Option
 
@@ -27,9 +28,10 @@ class Profile:
     def __init__(self, lives: Sequence[Life]) -> None:
         self._lives = [life for life in lives if life.nbytes]
         self._turns = max((life.turns.stop for life in lives), default=1)
-        tensors = (tensors_in([life.node])[:1] for life in self._lives)
-        self._shapes = [tuple(found[0].shape) if found else () for found in tensors]
+        tensors = [next(iter(tensors_in([life.node])), None) for life in self._lives]
+        self._shapes = [() if tensor is None else tuple(tensor.shape) for tensor in tensors]
         self._elements = [max(1, math.prod(example_sizes(shape))) for shape in self._shapes]
+        self._devices = [torch.device("cpu") if t is None else t.device for t in tensors]
         self.is_settled = False
         self._changes: Sequence[Amount] | None = None
 
@@ -64,14 +66,12 @@ class Profile:
         return totals_of(((life.nbytes, life.turns) for life in lives), self._turns)
 
     def _resized(self) -> list[Life]:
-        return [
-            life._replace(
-                nbytes=scratch_of(life.node)
-                if life.is_scratch
-                else life.nbytes * math.prod(map(_torch.sizes.example_size, shape)) // elements
-            )
-            for life, shape, elements in zip(self._lives, self._shapes, self._elements, strict=True)
-        ]
+        lives, facts = [], (self._shapes, self._elements, self._devices)
+        for life, shape, elements, device in zip(self._lives, *facts, strict=True):
+            size = life.nbytes * math.prod(example_sizes(shape)) // elements
+            size = scratch_of(life.node) if life.is_scratch else size
+            lives.append(life._replace(nbytes=allocated(size, device)))
+        return lives
 
 
 @dataclass

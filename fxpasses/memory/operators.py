@@ -190,21 +190,6 @@ def _convolution_scratch(call: Mapping[str, Any]) -> int:
     return nbytes(weight) * (2 if wanted[1] else 1) if weight.is_cpu else 0
 
 
-def _convolution_copies(call: Mapping[str, Any]) -> int:
-    """A kernel copies each image that is not laid out as it wants: channels-last, or in blocks."""
-
-    def is_channels_last(image: torch.Tensor) -> bool:
-        return image.ndim > 3 and is_dense_in(image, [0, *range(2, image.ndim), 1])
-
-    source, weight = call["input"], call["weight"]
-    images = [image for image in (source, call.get("grad_output")) if image is not None]
-    is_ambiguous = is_dense_in(weight, range(weight.ndim))
-    if is_channels_last(source) or (is_channels_last(weight) and not is_ambiguous):
-        return sum(nbytes(image) for image in images if not is_channels_last(image))
-    result = call["result"][0] if len(images) > 1 else call["result"]
-    return sum(map(nbytes, images if result is None else [*images, result]))
-
-
 def _attention_scratch(call: Mapping[str, Any]) -> int:
     """A GPU's kernels sum the query's gradient in float32."""
     query = call["query"]
@@ -213,7 +198,3 @@ def _attention_scratch(call: Mapping[str, Any]) -> int:
 
 SCRATCH.update(dict.fromkeys(map(str, ATTENTION_BACKWARD), _attention_scratch))
 SCRATCH["aten.convolution"] = SCRATCH["aten.convolution_backward"] = _convolution_scratch
-# The same for what depends on the real strides, and so can be known only of generated code.
-LAYOUT_SCRATCH = dict.fromkeys(
-    ["aten.convolution", "aten.convolution_backward"], _convolution_copies
-)

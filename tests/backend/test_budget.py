@@ -165,7 +165,7 @@ def test_it_holds_at_other_sizes_with_no_recompile(compiler):
             peak, gradients = measured(compiled, model, x)
             assert peak <= budget
             assert_close(gradients, measured(model, model, x)[1])
-        with pytest.raises(fxpasses.MemoryBudgetError):
+        with pytest.raises(fxpasses.MemoryBudgetError, match=r"float32\[4096, "):
             compiled(rows(4096))
 
 

@@ -8,6 +8,7 @@ from torch import nn
 import fxpasses
 from benchmarks.measure import memory, peak_of
 from benchmarks.real_workloads import Size, build
+from fxpasses.memory.device import allocated
 
 from ..helpers import remarks
 
@@ -95,3 +96,11 @@ def test_a_budget_holds_and_attention_with_dropout_is_repeated():
     assert "to meet the budget" in attention[0].fate
     budget = (report.tradeoffs[0].peak_bytes + report.tradeoffs[-1].peak_bytes) // 2
     assert report.peak_bytes_after < step(budget).peak_bytes_after <= budget
+
+
+@pytest.mark.parametrize("size", [100, 2**20, 3_300_000, 2**22, 11_600_000, 25_825_000])
+def test_a_budget_rounds_as_the_allocator_does(size):
+    torch.cuda.empty_cache()
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+        taken = peak_of(lambda: [torch.empty(size, dtype=torch.uint8) for _ in range(30)], "cuda")
+    assert taken == pytest.approx(30 * allocated(size, torch.device("cuda")), abs=30)
