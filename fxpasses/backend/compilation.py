@@ -132,7 +132,7 @@ class Compilation:
                 )
             _keep_marked_strides(half)
             if stages.menu is not None:
-                forms.append(LazyForms(stages.menu, generate, generates_code))
+                forms.append(LazyForms(stages.menu, generate, generates_code, is_eager))
             return (forms[0].take_forward if forms else generate)(half, example_inputs, **options)
 
         @collecting_rarely()  # Backward is compiled later, when it first runs.

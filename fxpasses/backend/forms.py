@@ -35,7 +35,10 @@ class LazyForms:
     With symbolic sizes all are compiled at once, since only then can Dynamo check their guards.
     """
 
-    def __init__(self, menu: Menu, compile_half: Callable[..., Any], generates_code: bool) -> None:
+    def __init__(
+        self, menu: Menu, compile_half: Callable[..., Any], generates_code: bool, is_eager: bool
+    ) -> None:
+        self._is_eager = is_eager
         self.menu, self._compile, self._generates_code = menu, compile_half, generates_code
         self.forward = functools.cache(self._forward_at)
         self.backward = functools.cache(self._backward_at)
@@ -60,7 +63,7 @@ class LazyForms:
                 self._prepare(index, self.menu.remaking is not None)
         else:
             for profile in self.menu.profiles():
-                profile.settle(None)
+                profile.settle(None, has_traced_strides=self._is_eager)
         return _torch.inductor.boxed(functools.partial(run_backward, self, sizes))
 
     def _prepare(self, index: int, remakes: bool) -> bool:

@@ -1,14 +1,16 @@
-"""What library kernels take beyond the model's scratch, for the real strides of generated code."""
+"""What library kernels take beyond the model's scratch, given their operands' real strides."""
 
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.fx import Node, map_arg
 
-from ..graph.nodes import example_sizes, nbytes
+from ..graph.nodes import arguments, example_sizes, nbytes, value_of
 from ..graph.strides import is_dense_in
 from .chunking import aligned
+from .costs import packet_of
 
 Call = Mapping[str, Any]  # An operator's arguments by name, and its "result".
 
@@ -60,3 +62,9 @@ KERNEL_COPIES: dict[str, Callable[[Call], int]] = {
         _of_attention_backward, width_step=32
     ),
 }
+
+
+def copies_of(node: Node) -> int:
+    """If its operands come with the strides that were traced, as they do without Inductor."""
+    rule = KERNEL_COPIES.get(str(packet_of(node)))
+    return rule(map_arg(arguments(node) | {"result": node}, value_of)) if rule else 0

@@ -11,6 +11,7 @@ from ..graph.nodes import example_sizes
 from ..graph.storage import tensors_in
 from .allocation import Life, totals_of
 from .device import allocated
+from .kernel_copies import copies_of
 from .operators import scratch_of
 from .schedule import Option
 
@@ -32,12 +33,13 @@ class Profile:
         self._shapes = [() if tensor is None else tuple(tensor.shape) for tensor in tensors]
         self._elements = [max(1, math.prod(example_sizes(shape))) for shape in self._shapes]
         self._devices = [torch.device("cpu") if t is None else t.device for t in tensors]
-        self.is_settled = False
+        self.is_settled = self._has_traced_strides = False
         self._changes: Sequence[Amount] | None = None
 
-    def settle(self, changes: Sequence[Amount] | None) -> None:
+    def settle(self, changes: Sequence[Amount] | None, *, has_traced_strides: bool = False) -> None:
         """`changes` are what the generated code does to the bytes at the start, if it tells."""
         self.is_settled, self._changes = True, changes
+        self._has_traced_strides = has_traced_strides
 
     def peak(self) -> int:
         """At the sizes that are being assumed."""
@@ -69,7 +71,8 @@ class Profile:
         lives, facts = [], (self._shapes, self._elements, self._devices)
         for life, shape, elements, device in zip(self._lives, *facts, strict=True):
             size = life.nbytes * math.prod(example_sizes(shape)) // elements
-            size = scratch_of(life.node) if life.is_scratch else size
+            if life.is_scratch:
+                size = scratch_of(life.node) + self._has_traced_strides * copies_of(life.node)
             lives.append(life._replace(nbytes=allocated(size, device)))
         return lives
 

@@ -20,7 +20,7 @@ from benchmarks.measure import memory
 from fxpasses.memory.device import constants_for
 from fxpasses.passes.cut_into_segments import choice
 
-from ..helpers import Wrap, aten, line_of
+from ..helpers import Wrap, aten, line_of, remarks
 
 WIDTH, DEPTH = 32, 4
 
@@ -116,6 +116,36 @@ def test_the_least_is_below_checkpointing_every_block():
     bound, expected = measured(peer, peer, x)
     peak, gradients = measured(within("min", model), model, x)
     assert peak < 0.8 * bound
+    assert_close(gradients, expected)
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        widths = [(3, 16), (16, 32), (32, 64), (96, 32), (48, 16)]
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Conv2d(a, b, 3, padding=1)) for a, b in widths)
+        for block, (_, width) in zip(self.blocks, widths, strict=True):
+            for kind in (nn.SiLU, nn.Tanh, nn.ReLU):
+                block.extend([kind(), nn.Conv2d(width, width, 3, padding=1)])
+
+    def forward(self, x):
+        skips = []
+        for block in self.blocks[:2]:
+            skips.append(block(x).relu())
+            x = F.avg_pool2d(skips[-1], 2)
+        x = self.blocks[2](x)
+        for block in self.blocks[3:]:
+            x = block(torch.cat([F.interpolate(x, scale_factor=2), skips.pop()], 1))
+        return x.square().mean()
+
+
+def test_it_cuts_under_skip_connections_and_counts_a_convolutions_copies():
+    model, x = UNet(), torch.randn(8, 3, 64, 64)
+    whole, expected = measured(model, model, x)
+    backend = fxpasses.Backend(compiler="eager", memory_budget="min")
+    peak, gradients = measured(torch.compile(model, backend=backend), model, x)
+    assert peak <= backend.report.peak_bytes_after < whole
+    assert len(remarks(backend.report, "CutIntoSegments")) >= 5
     assert_close(gradients, expected)
 
 

@@ -150,11 +150,11 @@ class Choice:
         made = held[stop] - held[start]
         if start in self._repeats or made <= self._longest_lone_bytes:
             return
-        crossings = self._crossings
+        crossings, crossing = self._crossings, self._crossings.within(start, stop)
 
         def price(cut: int) -> tuple[float, int]:
             longer = max(held[cut] - held[start], held[stop] - held[cut])
-            return longer + 2 * crossings.bytes[cut], self._shared_modules(cut)
+            return longer + 2 * crossing[cut], self._shared_modules(cut)
 
         allowed = (cut for cut in range(start + 1, stop) if crossings.obstacles[cut] is None)
         inside = (cut for cut in allowed if held[start] < held[cut] < held[stop])

@@ -49,6 +49,14 @@ class Crossings:
         for found in (found for kind in kinds for found in kind()):
             self.obstacles[found.first + 1 : found.last + 1] = [found] * (found.last - found.first)
 
+    def within(self, start: int, stop: int) -> list[int]:
+        """`bytes`, less those that cross one of these two already, as a skip connection may."""
+
+        def size_of(node: Node) -> int:
+            return bytes_of(node) * (start <= self._position[node] and self._last_use[node] < stop)
+
+        return self._totals(size_of)
+
     def _totals(self, size_of: Callable[[Node], int]) -> list[int]:
         changes = [0] * (len(self._steps) + 1)
         for node, last in self._last_use.items():
