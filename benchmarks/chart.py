@@ -26,8 +26,9 @@ def draw(axes: Axes, title: str, points: dict[str, tuple[float, float]], size: i
         peak, time = points[variant]
         axes.plot(time, peak, marker, color=colour, markersize=size, label=label)
     peaks, times = zip(*(points[variant] for variant in OURS), strict=True)
-    label = 'fxpasses, from no budget to "min"'
-    axes.plot(times, peaks, "D-", color=BLUE, markersize=size - 1, label=label)
+    style = {"color": BLUE, "markersize": size - 1}
+    axes.plot(times[0], peaks[0], "D", fillstyle="none", label="fxpasses, no budget", **style)
+    axes.plot(times[1:], peaks[1:], "D-", label='fxpasses, three budgets down to "min"', **style)
     axes.set_title(title, fontsize=size + 3)
     axes.set_ylim(0, 1.08 * max(peak for peak, _ in points.values()))
     axes.margins(x=0.1)
@@ -49,7 +50,7 @@ def main() -> None:
     mean = left.subplots()
     draw(mean, f"Geometric mean of {len(models)} models", mean_ratios(list(models.values())), 8)
     mean.set(xlabel="Step time, over stock Inductor's", ylabel="Peak memory, over stock Inductor's")
-    figure.legend(*mean.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*mean.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     panels = right.subplots(2, -(-len(models) // 2), squeeze=False).flat
     for axes, (name, found) in zip(panels, models.items(), strict=False):
         draw(axes, name.removeprefix(options.prefix), ratios(found), 6)

@@ -20,6 +20,7 @@ from .table import Table
 
 PEERS = ["stock", "eager", "checkpointed", "checkpointed stock", "activation_memory_budget"]
 OURS = ["no budget", "checkpointing's peak", "halfway", "min"]
+MOST_NOISE = 0.05
 SHARE_SAVED = 0.2  # The value of PyTorch's `activation_memory_budget`.
 
 Results = dict[str, tuple[int, float]]  # By variant: the peak in bytes, and the time over stock's.
@@ -91,10 +92,11 @@ def compare(name: str, device: str, rounds: int) -> Results:
     bound, least = min(peers[2].peak, peers[3].peak), within("min")
     ours = [step(backend="fxpasses"), within(bound), within((bound + least.peak) // 2), least]
     expected = peers[0].gradients
-    # Rounding alone moves a deep ResNet's gradients, by as much as two compiles of it show.
-    noise = float((peers[4].gradients - expected).norm() / expected.norm())
+    # Rounding alone moves a deep ResNet's gradients. With dropout, eager's tell nothing of that.
+    noise = float((peers[1].gradients - expected).norm() / expected.norm())
+    noise = noise if noise < MOST_NOISE else 0.0
     errors = [float((each.gradients - expected).norm() / expected.norm()) for each in ours]
-    progress(f"  gradients differ from stock's by {max(errors):.1e}, and a peer's by {noise:.1e}")
+    progress(f"  gradients differ from stock's by {max(errors):.1e}, and eager's by {noise:.1e}")
     if not max(errors) < 1e-4 + 2 * noise:
         raise RuntimeError(f"{name}: gradients differ from stock's by {max(errors):.1e}")
     steps = dict(zip(PEERS + OURS, peers + ours, strict=True))
