@@ -31,7 +31,8 @@ class Journal:
         self._graphs.append(record)
 
     def was_planned(self, agenda: Agenda, budget: Budget) -> None:
-        self._latest = agenda, budget
+        if agenda.calls[-1].course in self._courses:  # A backend that only logs adds none.
+            self._latest = agenda, budget
 
     def graphs(self) -> list[GraphReport]:
         graphs = list(self._graphs)
