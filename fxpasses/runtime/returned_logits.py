@@ -26,10 +26,41 @@ class ReturnedLogits:
             operands = [*(args[index] for index in self.weights), *results[-self.copies :]]
             with torch.enable_grad():
                 logits = _Attach.apply(self, [results[self.positions[0]]], *operands)
-            kept = enumerate(results[: -self.copies])
-            return [logits if i in self.positions else result for i, result in kept]
+            del results[-self.copies :]
+            _refuse_second_derivatives(results, args)
+            return [logits if i in self.positions else result for i, result in enumerate(results)]
 
         return run
+
+
+def _refuse_second_derivatives(results: Sequence[Any], args: Sequence[Any]) -> None:
+    """AOTAutograd refuses one only if its backward is handed a tensor that takes a gradient.
+
+    Under stock the saved logits are that tensor. Here the loss's gradient stands in for them.
+    """
+    with torch.enable_grad():
+        zero = _LinkedZero.apply(*args)
+
+    def link(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or not torch.is_grad_enabled():
+            return None
+        return gradient + zero.to(gradient.dtype)
+
+    for result in results:
+        if isinstance(result, Tensor) and result.grad_fn is not None:
+            result.register_hook(link)
+
+
+class _LinkedZero(torch.autograd.Function):
+    """A zero that autograd takes to depend on `args`, of which it keeps none alive."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        return torch.zeros((), device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class _Attach(torch.autograd.Function):

@@ -262,6 +262,24 @@ def test_a_second_derivative_raises(compiler):
         torch.autograd.grad(loss + slope.square().sum(), x)
 
 
+@pytest.mark.parametrize("trained", ["x", "weight", "bias"])
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_a_second_derivative_raises_though_logits_are_returned(trained, budget):
+    def model(x, weight, bias):
+        logits = F.linear(x + 1, weight, bias)
+        return F.cross_entropy(logits, labels), logits
+
+    *operands, labels = head_problem(True)
+    names = ["x", "weight", "bias"]
+    args = {n: t.requires_grad_(n == trained) for n, t in zip(names, operands, strict=True)}
+    backend = fxpasses.Backend(compiler="eager", memory_budget=budget)
+    loss, _ = torch.compile(model, backend=backend)(**args)
+    assert remarks(backend.report, NAME)
+    with pytest.raises(RuntimeError, match=r"double backward|donated buffers"):
+        (slope,) = torch.autograd.grad(loss, args[trained], create_graph=True)
+        torch.autograd.grad(loss + slope.square().sum(), args[trained])
+
+
 def test_float16_reads_no_bias_that_was_updated_before_backward():
     def run(forward):
         x, weight, bias, labels = (t.detach().clone() for t in args)
