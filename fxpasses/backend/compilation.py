@@ -14,9 +14,11 @@ from ..graph.segments import Boundary, Segment, split, uncut
 from ..graph.source import running_at
 from ..graph.storage import tensors_in
 from ..graph.views import is_forbidden
+from ..memory.agenda import Agenda, Call
 from ..memory.budget import Budget
 from ..memory.course import Course
 from ..memory.levels import EMPTY, Menu
+from ..memory.schedule import lowest
 from ..passes import with_required_passes
 from ..pipeline import Compiler, Observer, Pipeline, TracedContext
 from ..runtime.chunks import in_chunks
@@ -46,21 +48,11 @@ class Compilation:
         """What is to run in place of Dynamo's graph, which this changes."""
         observer = observer or Observer()
         traced = TracedContext(self.compiler, settings=self.settings)
-        traced.has_budget = self.budget is not None
+        traced.least_peak = None if self.budget is None else self._least_peak
         in_chunks()  # Code from Inductor's cache may call it, and then no joint pass has run.
         graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
-        compiled: Callable[..., Any]
-        if traced.cuts:
-            segments = split(graph_module, traced.cuts)
-            compiled, menus = self._compile_segments(graph_module, segments, observer)
-        else:
-            # Compiling changes the graph, and a budget reads it afterwards.
-            whole = _torch.graphs.copy_graph_module(graph_module) if self.budget else graph_module
-            stages = self._stages(graph_module, observer)
-            compiled = self._compile(graph_module, stages)
-            graph_module, segments, menus = whole, [uncut(whole.graph)], [stages.menu]
-        if self.budget is not None:
-            course = Course(graph_module, segments, [menu or EMPTY for menu in menus])
+        compiled, course = self._with_cuts(graph_module, traced.cuts, observer)
+        if course is not None and self.budget is not None:
             compiled = WithinBudget(compiled, course, self.budget, observer.was_planned)
             observer.has_course(course)
         for wrap in reversed(traced.wrappers):
@@ -74,6 +66,33 @@ class Compilation:
         # A budget is planned from the graphs, which that cache does not keep.
         is_cached = self.generates_code and None not in keys and self.budget is None
         return repr((*keys, self._parameters(), self.boundary)) if is_cached else None
+
+    def _with_cuts(
+        self, graph_module: GraphModule, cuts: Sequence[int], observer: Observer
+    ) -> tuple[Callable[..., Any], Course | None]:
+        """Only a budget needs a course."""
+        if cuts:
+            segments = split(graph_module, cuts)
+            compiled, menus = self._compile_segments(graph_module, segments, observer)
+        else:
+            # Compiling changes the graph, and a budget reads it afterwards.
+            whole = _torch.graphs.copy_graph_module(graph_module) if self.budget else graph_module
+            stages = self._stages(graph_module, observer)
+            compiled = self._compile(graph_module, stages)
+            graph_module, segments, menus = whole, [uncut(whole.graph)], [stages.menu]
+        if self.budget is None:
+            return compiled, None
+        return compiled, Course(graph_module, segments, [menu or EMPTY for menu in menus])
+
+    def _least_peak(self, graph_module: GraphModule, cuts: Sequence[int]) -> int:
+        copy, dry_run = _torch.graphs.copy_graph_module(graph_module), self._without_code()
+        with _torch.dynamo.compiling_part([[]], []):
+            _, course = dry_run._with_cuts(copy, cuts, Observer())
+        assert course is not None
+        return lowest(Agenda([Call(course, self.inputs)]).stops).peak
+
+    def _without_code(self) -> "Compilation":
+        return replace(self, generates_code=False)
 
     def _parameters(self) -> list[int]:
         return [i for i, value in enumerate(self.inputs) if isinstance(value, torch.nn.Parameter)]
@@ -112,8 +131,7 @@ class Compilation:
         compiled = self._compile(part, stages)
         count = stored.load(int) if stages.seeds_read is None else stages.seeds_read
         if count is None:
-            dry_run = replace(self, generates_code=False)
-            count = dry_run._counting_seeds(original, Observer()).seeds_read
+            count = self._without_code()._counting_seeds(original, Observer()).seeds_read
         stored.store(str(count))
         return Compiled(compiled, count)
 

@@ -93,7 +93,8 @@ class Course:
 
     def sizes_of(self, args: Sequence[Any]) -> tuple[int, ...]:
         places = self._symbols.values()
-        return tuple(int(args[i] if dim is None else args[i].size(dim)) for i, dim in places)
+        sizes = (args[i] if dim is None else args[i].size(dim) for i, dim in places)
+        return tuple(map(_torch.sizes.example_size, sizes))
 
     def assuming(self, sizes: tuple[int, ...]) -> Any:
         return _torch.sizes.assuming(dict(zip(self._symbols, sizes, strict=True)))

@@ -34,6 +34,9 @@ class Handover:
 
     def __init__(self, steps: Sequence[Node]) -> None:
         self.held = [0, *itertools.accumulate(made_by([node]) for node in steps)]
+        # Where the weight is frozen, backward may need no more than a mask.
+        trained = (step for step in steps if any(map(_is_trained_weight, step.all_input_nodes)))
+        self.surely_held = made_by(trained)
         uses: dict[Node, list[int]] = {}
         for position, step in enumerate(steps):
             if any(tensor.requires_grad for tensor in tensors_in([step])):

@@ -21,6 +21,9 @@ Stage = Literal["traced", "joint", "split"]
 # "eager" and "inductor" are the backend's compilers; "unknown" is functorch's `fw_compiler`.
 Compiler = Literal["eager", "inductor", "unknown"]
 
+# The lowest peak that a budget could reach with these cuts. It traces a copy of the graph.
+LeastPeak = Callable[[GraphModule, Sequence[int]], int]
+
 
 @dataclass
 class Context:
@@ -37,11 +40,15 @@ class TracedContext(Context):
     stage = "traced"
 
     settings: Mapping[str, Any] = field(default_factory=dict)  # Inductor's, as the user gave them.
-    has_budget: bool = False
+    least_peak: LeastPeak | None = None  # Given under a budget.
     cuts: Sequence[int] = ()  # The steps, by position, that are to start a segment.
     # What the passes want done to the graph's compiled form, outermost first.
     wrappers: list[Callable[..., Any]] = field(default_factory=list)
     changed_gradients: bool = False  # Whether the joint graph will no longer be stock's.
+
+    @property
+    def has_budget(self) -> bool:
+        return self.least_peak is not None
 
 
 @dataclass

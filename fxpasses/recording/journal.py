@@ -101,13 +101,9 @@ def _means(agenda: Agenda, schedule: Schedule) -> str:
         levels = call.course.menus[index].levels
         level = levels[pick.level]
         is_whole = bool(level.dropped) and level.dropped == levels[-1].dropped
-        counts.update(
-            {
-                "repeated in part": bool(level.dropped) and not is_whole,
-                "repeated whole": is_whole,
-                "in chunks": level.is_chunked,
-                "with the input made again": pick.drops_input,
-            }
-        )
+        counts["repeated in part"] += bool(level.dropped) and not is_whole
+        counts["repeated whole"] += is_whole
+        counts["in chunks"] += level.is_chunked
+        counts["with the input made again"] += pick.drops_input
     used = ", ".join(f"{count} {text}" for text, count in counts.items() if count)
     return f"Of {len(schedule.picks)} segment(s): {used or 'none repeats more than it must'}."

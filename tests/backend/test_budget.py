@@ -149,6 +149,61 @@ def test_it_cuts_under_skip_connections_and_counts_a_convolutions_copies():
     assert_close(gradients, expected)
 
 
+def relu_layers():
+    return nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(WIDTH, WIDTH), nn.ReLU())))
+
+
+def vgg_layers():
+    layers = []
+    for narrow, wide in (3, 16), (16, 32):
+        layers += [nn.Conv2d(narrow, wide, 3, padding=1), nn.ReLU()]
+        layers += [nn.Conv2d(wide, wide, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "is_trained"),
+    [
+        (relu_layers, (4096, WIDTH), False),
+        (vgg_layers, (4, 3, 64, 64), False),
+        (vgg_layers, (4, 3, 64, 64), True),
+    ],
+)
+def test_the_least_is_no_higher_than_with_no_budget_where_cuts_cost_more_than_they_give(
+    layers, shape, is_trained, monkeypatch
+):
+    monkeypatch.setattr(choice, "FEWEST_REPEATED_STEPS", 64)
+    model = Deep(layers, depth=1).requires_grad_(is_trained)
+    x = torch.randn(shape, requires_grad=True)
+    bound = fxpasses.explain(model, (x,)).peak_bytes_after
+    report = fxpasses.explain(model, (x,), memory_budget="min")
+    assert report.peak_bytes_after <= 1.1 * bound  # A plan has a margin.
+    declined = remarks(report, "CutIntoSegments", applied=False)
+    assert any("what crosses them would raise the peak" in each.reason for each in declined)
+    expected = torch.autograd.grad(model(x), x)
+    assert_close(torch.autograd.grad(within("min", model)(x), x), expected)
+
+
+def test_a_frozen_network_that_saves_much_is_still_cut():
+    model = Deep(depth=8).requires_grad_(False)
+    x = rows().requires_grad_()
+    bound = measured(within(None, model), model, x)[0]
+    assert measured(within("min", model), model, x)[0] < 0.6 * bound
+
+
+def test_no_input_is_saved_only_to_make_an_output_again():
+    def block():
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU()).requires_grad_(False)
+
+    model, x = Deep(block, depth=8), rows().requires_grad_()
+    model.blocks.extend(Block() for _ in range(4))
+    backend = fxpasses.Backend(compiler="eager", memory_budget="1GB")
+    torch.compile(model, backend=backend)(x)
+    assert len(remarks(backend.report, "CutIntoSegments")) >= 10
+    usual = fxpasses.explain(model, (x,)).saved_bytes_after
+    assert backend.report.saved_bytes_after < usual + x.nbytes
+
+
 def with_breaks(blocks, x):
     x = blocks[1](blocks[0](x))
     torch._dynamo.graph_break()

@@ -125,3 +125,11 @@ def test_a_budget_needs_inputs():
     program = torch.export.export(nn.Linear(2, 2), (torch.ones(2),))
     with pytest.raises(fxpasses.FxPassesError, match="needs example inputs"):
         fxpasses.explain(program, memory_budget="min")
+
+
+def test_a_single_segment_is_counted_in_numbers():
+    model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64))
+    report = fxpasses.explain(
+        lambda x: model(x).sum(), (torch.randn(8192, 64),), memory_budget="min"
+    )
+    assert "Of 1 segment(s): 1 repeated whole" in str(report)

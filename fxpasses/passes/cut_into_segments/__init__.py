@@ -9,6 +9,7 @@ from ...graph.segments import steps_of
 from ...graph.storage import tensors_in
 from ...graph.views import is_forbidden
 from ...pipeline import TracedContext, TracedPass
+from ...pipeline.context import LeastPeak
 from .choice import Choice
 
 
@@ -20,7 +21,8 @@ class CutIntoSegments(TracedPass):
     2. Equal segments are traced, planned and compiled once.
     3. Where nothing repeats, it cuts if that takes a fifth off the peak of a step that accumulates.
     4. Small blocks share a segment. A small graph, or one without gradients, stays whole.
-    5. Under a `memory_budget` it also cuts small blocks, and long stretches with no repeats.
+    5. Under a `memory_budget` it also cuts small blocks, and long stretches with no repeats,
+       unless the step could reach a lower peak without those cuts.
 
     It makes no cut that a write, a returned view, a tensor subclass or a setting other than
     autocast and the grad mode would cross, nor one that makes backward save much more. It declines
@@ -36,15 +38,29 @@ class CutIntoSegments(TracedPass):
         return any(t.requires_grad for t in results) and bool(steps_of(graph_module.graph))
 
     def run(self, graph_module: GraphModule, context: TracedContext) -> bool:
-        cuts = Choice(graph_module, self.remark, has_budget=context.has_budget).cuts
-        steps = steps_of(graph_module.graph)
+        choice = Choice(graph_module, self.remark, has_budget=context.has_budget)
+        cuts, steps = choice.cuts, steps_of(graph_module.graph)
         if cuts and (reason := _why_whole(graph_module, context)):
             self.remark(steps[cuts[0]], f"the graph stays whole: {reason}", applied=False)
             return False
+        if context.least_peak is not None and not choice.surely_pays():
+            cuts = self._lower(graph_module, choice, context.least_peak)
         for cut in cuts:
             self.remark(steps[cut], "a segment starts here, and hands its gradients over by itself")
         context.cuts = cuts
         return False
+
+    def _lower(self, graph_module: GraphModule, choice: Choice, peak: LeastPeak) -> list[int]:
+        """The budget's cuts, or those made with no budget."""
+        usual = Choice(graph_module, lambda *_, **__: None).cuts
+        if choice.surely_pays(usual) or peak(graph_module, choice.cuts) <= peak(
+            graph_module, usual
+        ):
+            return choice.cuts
+        first = steps_of(graph_module.graph)[min({*choice.cuts} - {*usual})]
+        reason = "no more cuts for the budget: what crosses them would raise the peak"
+        self.remark(first, reason, applied=False)
+        return usual
 
 
 def _why_whole(graph_module: GraphModule, context: TracedContext) -> str | None:

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from torch.fx import GraphModule, Node
 
@@ -30,6 +30,9 @@ LEAST_GAIN = 0.2
 MOST_LONE_CUTS = 7
 # Under a budget, a stretch that makes more than this share of the bytes is cut if it can be.
 MOST_SHARE_UNDER_BUDGET = 1 / 8
+# A segment's input and its gradient, and their copies in another layout, are alive beside its own
+# values. So cuts surely pay only if the step holds this many times what crosses one.
+CROSSINGS_THAT_PAY = 6
 
 
 class Choice:
@@ -55,6 +58,11 @@ class Choice:
         self._cut_for_peak()
         for piece in itertools.pairwise([0, *self.cuts, len(self._steps)]) if has_budget else ():
             self._cut_for_budget(*piece)
+
+    def surely_pays(self, fewer: Collection[int] = ()) -> bool:
+        """Whether a budget reaches lower with these cuts than with `fewer`, beyond doubt."""
+        crossing = (self._crossings.bytes[cut] for cut in self.cuts if cut not in fewer)
+        return self._handover.surely_held >= CROSSINGS_THAT_PAY * max(crossing, default=0)
 
     @functools.cached_property
     def _crossings(self) -> Crossings:

@@ -78,10 +78,7 @@ def _with_anchors(
     saved = set(map(view_root, pair.saved))
     remade = [n for n in outputs_at(graph, context.remade_outputs) if view_root(n) not in saved]
     more = choice.choose(remade, anchors) if remade else None
-    added = [n for n in more or () if n not in anchors and tensor_of(n) is not None]
-    added = [n for n in added if n.op != "placeholder" or choice.needs_copy(n)]
-    paid = droppable(pair).values()
-    added = [n for n in added if n not in pair.offered or n in paid]
+    added = [n for n in more or () if n not in anchors and n not in choice.always_held]
     if more is None or _bytes(added) > MOST_KEPT_FOR_OUTPUTS * _bytes(remade):
         more, remade = [], []
     anchors = list(dict.fromkeys([*anchors, *more]))
@@ -223,4 +220,4 @@ def _multiplications(half: GraphModule) -> int:
 
 
 def _bytes(nodes: Sequence[Node]) -> int:
-    return sum(nbytes(value_of(node)) for node in nodes)
+    return sum(nbytes(value_of(node)) for node in nodes if tensor_of(node) is not None)

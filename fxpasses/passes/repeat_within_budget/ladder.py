@@ -46,10 +46,11 @@ class Anchors:
     def __init__(self, pair: Rejoined, own: Collection[Node], shared: Collection[Node]) -> None:
         self._pair, self._own = pair, set(own)
         self._mutated = mutated_inputs(pair.forward.graph)
-        self._free = {*pair.offered} - {*droppable(pair).values()} | (self._own & {*shared})
+        self.always_held = {*pair.offered} - {*droppable(pair).values()}
         # Saving a view of all of an input holds that input.
         roots = {view_root(n): n for n in pair.offered if view_root(n).op == "placeholder"}
-        self._free |= {root for root, view in roots.items() if _size(view) >= _size(root)}
+        self.always_held |= {root for root, view in roots.items() if _size(view) >= _size(root)}
+        self._free = self.always_held | (self._own & {*shared})
 
     def needs_copy(self, node: Node) -> bool:
         """Whether it is an input that the caller is free to change before backward."""
