@@ -22,6 +22,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 torch.backends.cudnn.allow_tf32 = False
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_second_run = "compiler" in item.fixturenames and item.get_closest_marker("inductor")
+        if is_second_run and not item.get_closest_marker("needs_both_compilers"):
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     # Scanning torch's own objects again and again would take a fifth of the suite's time.
     gc.freeze()

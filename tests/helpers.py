@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch._inductor.compile_fx import compile_fx
 
@@ -74,6 +75,10 @@ def held_bytes(function, args, parameters=()):
     for tensor in filter(torch.is_tensor, (*args, *parameters)):
         storages.pop(tensor.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values())
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def remarks(report, pass_name, applied=True):

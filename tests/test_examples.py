@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from .helpers import torchrun
+from .helpers import slow, torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -18,6 +18,7 @@ def output_of(name, capsys, *argv):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_train(capsys):
     stock, ours = (
         [float(cell) for cell in line.split()[1:]]
@@ -50,7 +51,7 @@ def shares_saved(output):
     return [int(share) for share in re.findall(r"Saved for backward: .*? \((\d+)%\)", output)]
 
 
-@pytest.mark.parametrize("name", ["trainer_lora.py", "sft_trainer.py"])
+@pytest.mark.parametrize("name", [slow("trainer_lora.py"), "sft_trainer.py"])
 def test_a_trainer_peaks_lower_than_with_its_defaults(name, cpu_only, capsys):
     small = ["--compiler", "eager", "--layers", "1", "--length", "64", "--steps", "3"]
     lines = output_of(name, capsys, *small).splitlines()
@@ -68,6 +69,7 @@ def test_optimizer_in_backward(cpu_only, capsys):
     assert ours[2] < ours[1]
 
 
+@pytest.mark.slow
 def test_distributed(cpu_only):
     shares = shares_saved(torchrun(EXAMPLES / "distributed.py", "--compiler", "eager"))
     assert len(shares) == 3

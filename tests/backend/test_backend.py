@@ -201,6 +201,7 @@ print(counters["aot_autograd"]["autograd_cache_hit"])
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_a_new_process_gets_the_same_report_from_a_warm_cache(child_environment, tmp_path):
     command = [sys.executable, "-c", REPORTING_SCRIPT]
     hits = [

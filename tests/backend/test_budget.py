@@ -175,13 +175,14 @@ def test_the_least_is_no_higher_than_with_no_budget_where_cuts_cost_more_than_th
     monkeypatch.setattr(choice, "FEWEST_REPEATED_STEPS", 64)
     model = Deep(layers, depth=1).requires_grad_(is_trained)
     x = torch.randn(shape, requires_grad=True)
-    bound = fxpasses.explain(model, (x,)).peak_bytes_after
-    report = fxpasses.explain(model, (x,), memory_budget="min")
-    assert report.peak_bytes_after <= 1.1 * bound  # A plan has a margin.
-    declined = remarks(report, "CutIntoSegments", applied=False)
+    bound, expected = measured(within(None, model), model, x)
+    expected.append(x.grad)
+    x.grad, backend = None, fxpasses.Backend(compiler="eager", memory_budget="min")
+    peak, gradients = measured(torch.compile(model, backend=backend), model, x)
+    assert peak < 1.01 * bound
+    assert_close([*gradients, x.grad], expected)
+    declined = remarks(backend.report, "CutIntoSegments", applied=False)
     assert any("what crosses them would raise the peak" in each.reason for each in declined)
-    expected = torch.autograd.grad(model(x), x)
-    assert_close(torch.autograd.grad(within("min", model)(x), x), expected)
 
 
 def test_a_frozen_network_that_saves_much_is_still_cut():
@@ -240,6 +241,7 @@ def test_it_holds_over_two_forwards_before_one_backward():
     assert_close(gradients, expected)
 
 
+@pytest.mark.needs_both_compilers
 def test_it_holds_at_other_sizes_with_no_recompile(compiler):
     model = Deep()
     budget, _ = measured(model, model, rows(1024))

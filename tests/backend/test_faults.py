@@ -82,6 +82,7 @@ print(x.grad.sum().item(), len(backend.report.remarks))
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_two_processes_compile_the_same_model_at_once(child_environment):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     rivals = [

@@ -26,6 +26,7 @@ from ..helpers import (
     held_bytes,
     leaves,
     remarks,
+    slow,
     step,
     stock_backend,
 )
@@ -69,7 +70,7 @@ def share_held(ours, model, args, **options):
     return held_bytes(ours, args, parameters) / held_bytes(stock, args, parameters)
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dynamic", [None, slow(True)])
 def test_dynamic_shapes_compile_no_more_often_than_stock(dynamic):
     model = convnet()
     counts = []
@@ -308,6 +309,7 @@ INDUCTOR_HOOKS = ["pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom
 INDUCTOR_HOOKS += ["post_grad_custom_pre_pass", "post_grad_custom_post_pass"]
 
 
+@pytest.mark.needs_both_compilers
 def test_the_users_inductor_passes_run_beside_ours(compiler):
     ran = set()
     options = {name: lambda graph, name=name: ran.add(name) for name in INDUCTOR_HOOKS}

@@ -15,7 +15,7 @@ from fxpasses.memory.device import CPU
 from fxpasses.memory.live_bytes import across_graphs, estimate
 from fxpasses.memory.step import Step
 
-from ..helpers import remarks
+from ..helpers import remarks, slow
 
 
 def forward_estimate(function, *args):
@@ -115,7 +115,7 @@ def real_peak(model, loss, backend, device):
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("make", [mlp, language_head, two_graphs])
+@pytest.mark.parametrize("make", [mlp, slow(language_head), slow(two_graphs)])
 def test_the_estimates_are_the_allocators_peaks(make, device):
     (model, loss), backend = make(), fxpasses.Backend()
     stock, ours = (real_peak(model, loss, each, device) for each in ("inductor", backend))
@@ -125,6 +125,7 @@ def test_the_estimates_are_the_allocators_peaks(make, device):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_label_smoothing_peaks_no_higher_than_stock(device):
     model, loss = language_head(label_smoothing=0.1)
     stock, ours = (real_peak(model, loss, each, device) for each in ("inductor", "fxpasses"))

@@ -232,6 +232,7 @@ def test_writes_that_dynamos_graph_hides(loss):
     check_backend(lambda x, w, b, y: loss(F.linear(x, w, b), y), head_problem(True))
 
 
+@pytest.mark.needs_both_compilers
 def test_returned_logits_of_an_input_that_is_then_overwritten(compiler):
     def model(x, weight, bias, labels):
         hidden = x * 2
@@ -252,6 +253,7 @@ def test_a_row_that_is_sliced_off_does_not_spread_its_nan(trains_bias):
     assert remarks(check_backend(model, args), NAME)
 
 
+@pytest.mark.needs_both_compilers
 def test_a_second_derivative_raises(compiler):
     x, weight, _, labels = head_problem(True)
     backend = fxpasses.Backend(compiler=compiler)

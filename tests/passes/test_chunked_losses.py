@@ -209,6 +209,7 @@ def test_bfloat16_is_as_close_to_float64_as_eager(name, length, compiler):
 
 @pytest.mark.inductor
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_a_body_is_compiled_once_for_all_lengths(dtype, monkeypatch):
     compile_writing, compiled_bodies = _torch.inductor.compile_writing, []
 

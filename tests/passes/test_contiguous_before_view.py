@@ -13,7 +13,13 @@ from ..view_cases import BACKEND, Project
 NAME = "ContiguousBeforeView"
 
 
-@pytest.mark.parametrize("name", BACKEND)
+ONE_OF_EACH_KIND = {"transposed_gradient", "guessed_gradient_layout", "write_after_graph_break"}
+BOTH = pytest.mark.needs_both_compilers
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=BOTH) if n in ONE_OF_EACH_KIND else n for n in BACKEND]
+)
 def test_backend_mends(name, compiler):
     function, reference, args = BACKEND[name]()
     check_backend(function, args, compiler, reference=reference)

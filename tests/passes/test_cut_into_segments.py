@@ -187,6 +187,7 @@ def test_sizes_and_floats_that_vary_compile_once():
     assert segments_behind(function(*rows(7))) > 1
 
 
+@pytest.mark.needs_both_compilers
 def test_dropout_draws_stocks_masks(compiler):
     model, args = Deep(inside=nn.Dropout), rows()
     stock = torch.compile(model, backend=stock_backend(compiler))

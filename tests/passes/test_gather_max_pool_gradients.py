@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from ..helpers import check_backend, leaves, remarks
+from ..helpers import check_backend, leaves, remarks, slow
 
 NAME = "GatherMaxPoolGradients"
 
@@ -26,7 +26,7 @@ def test_gathers(pool, shape, dynamic):
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, slow(True)])
 def test_channels_last_under_inductor(dynamic):
     x = torch.randn(2, 16, 9, 12).contiguous(memory_format=torch.channels_last).requires_grad_()
     assert remarks(check_backend(nn.MaxPool2d(3, 2, 1), (x,), "inductor", dynamic=dynamic), NAME)

@@ -27,6 +27,7 @@ CASES = [unbatched_volume, fractional_after_convolution, fractional_channels_las
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.needs_both_compilers
 def test_unpacked_indices_reach_the_kernel_contiguous(case, compiler):
     function, args = case()
     assert remarks(check_backend(function, args, compiler), "PackSavedTensors")
@@ -39,6 +40,7 @@ def test_with_symbolic_sizes():
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_inside_a_branch():
     model, (x,) = fractional_after_convolution()
     model.requires_grad_(False)

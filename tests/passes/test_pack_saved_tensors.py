@@ -65,6 +65,7 @@ def test_indices_take_the_narrowest_width(function, shape, bits):
     assert report.saved_bytes_after == function(*args).numel() * bits // 8
 
 
+@pytest.mark.needs_both_compilers
 def test_symbolic_sizes_compile_once(compiler):
     def function(x):
         return (x - 1).abs() * 2 + x.relu()

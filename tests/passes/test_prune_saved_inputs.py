@@ -54,6 +54,7 @@ def test_the_input_is_no_longer_saved(name, dynamic):
 
 @pytest.mark.inductor
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_under_inductor(dynamic):
     layers = [UNREAD[name][0]() for name in ("bias_only_conv", "replication_pad", "conv_transpose")]
     model = nn.Sequential(*layers, nn.AdaptiveMaxPool2d(7), nn.AdaptiveAvgPool2d(3))

@@ -78,6 +78,7 @@ def test_nothing_to_gain_changes_nothing():
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.needs_both_compilers
 def test_an_input_that_is_overwritten_is_not_read_again(requires_grad, compiler):
     def update(x, state):
         out = (x + state).sin() * (state * 2).cos()

@@ -28,6 +28,7 @@ def summing(model, max_norm=1.0, loss_fn=squared_error, **options):
     )
 
 
+@pytest.mark.needs_both_compilers
 def test_any_batch_size_and_new_weights_without_a_recompile(compiler):
     model = mlp()
     function = summing(model, compiler=compiler)

@@ -139,6 +139,7 @@ def test_tuples_dicts_and_constants():
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_generated_code():
     report = check(convnet(), torch.randn(4, *IMAGES), compiler="inductor")
     assert remarks(report, "FactorWeightGradients")
@@ -184,6 +185,7 @@ def test_dropout_draws_a_mask_for_each_sample_and_backward_uses_it(compiler):
     assert_exact(actual, loop(fixed, squared_error, (x, masks), target))
 
 
+@pytest.mark.slow
 def test_fsdp2_on_two_ranks(device):
     if device != "cpu":
         pytest.skip("gloo runs on the CPU")

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from ..helpers import slow
 from . import programs, samples, views
 
 OPERATORS = ["stft", "zeros_like", "index_select", "matrix_exp", "nn.functional.batch_norm"]
@@ -20,7 +21,7 @@ def test_a_view_after_each_operator(device):
     assert sum(verdict.startswith("right") for verdict in verdicts.values()) >= 20
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [slow(0), 1])
 def test_pytorchs_own_samples(seed, device):
     if device != "cpu":
         pytest.skip("the sweep samples on the CPU")
@@ -33,7 +34,9 @@ def test_pytorchs_own_samples(seed, device):
 
 
 # The last are those that once failed.
-@pytest.mark.parametrize("seeds", [range(10), range(10, 20), [20, 503, 748, 837, 1222, 1868, 2150]])
+@pytest.mark.parametrize(
+    "seeds", [range(10), slow(range(10, 20)), [20, 503, 748, 837, 1222, 1868, 2150]]
+)
 def test_random_programs_that_write(seeds, device):
     if device != "cpu":
         pytest.skip("the programs write through NumPy")
