@@ -15,7 +15,8 @@ from .backend.garbage_collection import collecting_rarely
 from .backend.reporting import compile_and_record
 from .errors import FxPassesError
 from .exported import rewrite
-from .graph.storage import storage_of
+from .graph.nodes import outputs
+from .graph.storage import storage_of, storages_of
 from .memory.agenda import Agenda, Call
 from .memory.budget import Budget, parse_budget
 from .memory.course import Course
@@ -120,7 +121,11 @@ class _Tracer:
         self._waiting.append(call)
         # The step may not fit without its budget, so this run saves nothing.
         results = checkpoint(graph_module.forward, *args, use_reentrant=False)
-        call.returned(results)
+        # The passes may have added outputs to the course's graph, or moved them.
+        pairs = zip(outputs(graph_module.graph), results, strict=True)
+        made = {s: result for node, result in pairs if node for s in storages_of([node])}
+        ports = ((port.index, s) for port in course.outputs for s in storages_of([port.node]))
+        call.returned({index: made[storage] for index, storage in ports if storage in made})
         return results
 
 

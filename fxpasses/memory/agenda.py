@@ -1,7 +1,7 @@
 """A whole step as the planner sees it: the calls of compiled graphs that wait for backward."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,8 +35,12 @@ class Call:
     def sized(self) -> Sized:
         return self.course.sized(self.sizes)
 
-    def returned(self, results: Sequence[Any]) -> None:
-        self.outputs = [(port, _identity(results[port.index])) for port in self.course.outputs]
+    def returned(self, results: Mapping[int, Any]) -> None:
+        """By index. One that is not given counts as held through all of backward."""
+        self.outputs = [
+            (port, _identity(results[port.index]) if port.index in results else key)
+            for port, key in self.outputs
+        ]
 
 
 class Share(NamedTuple):

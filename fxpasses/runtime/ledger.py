@@ -96,5 +96,5 @@ class WithinBudget:
         pairs = zip(visits, self.course.menus, strict=True)
         with visiting([None if call.is_hooked else v for v, menu in pairs if menu.num_saved]):
             results = self.function(*args)
-        call.returned(results)
+        call.returned(dict(enumerate(results)))
         return results

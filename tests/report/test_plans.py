@@ -133,3 +133,16 @@ def test_a_single_segment_is_counted_in_numbers():
         lambda x: model(x).sum(), (torch.randn(8192, 64),), memory_budget="min"
     )
     assert "Of 1 segment(s): 1 repeated whole" in str(report)
+
+
+def test_a_model_that_returns_its_logits_is_planned():
+    with torch.device("meta"):
+        head, x = nn.Linear(256, 65536), torch.empty(8192, 256, requires_grad=True)
+        labels = torch.zeros(8192).long()
+
+    def loss_and_logits(x):
+        logits = head(x.sin())
+        return F.cross_entropy(logits, labels), logits
+
+    report = fxpasses.explain(loss_and_logits, (x,), memory_budget="min")
+    assert 2 * GIB < report.peak_bytes_after < 3 * GIB  # The logits take two.
