@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .. import _torch
+from ..errors import FxPassesError
 from ..graph.meta import KEEP_STRIDES, NO_REUSE
 from ..graph.nodes import outputs, tensor_of, value_of
 from ..graph.segments import Boundary, Segment, split, uncut
@@ -32,6 +33,10 @@ from .sidecar import Sidecar
 from .stages import Stages
 
 
+class _RaisedByTracing(FxPassesError):
+    """Carries an error past the pipeline, which would blame a pass. Dynamo restarts on some."""
+
+
 @dataclass
 class Compilation:
     pipeline: Pipeline
@@ -50,7 +55,10 @@ class Compilation:
         traced = TracedContext(self.compiler, settings=self.settings)
         traced.least_peak = None if self.budget is None else self._least_peak
         in_chunks()  # Code from Inductor's cache may call it, and then no joint pass has run.
-        graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
+        try:
+            graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
+        except _RaisedByTracing as carrier:
+            raise carrier.args[0] from None
         compiled, course = self._with_cuts(graph_module, traced.cuts, observer)
         if course is not None and self.budget is not None:
             compiled = WithinBudget(compiled, course, self.budget, observer.was_planned)
@@ -86,8 +94,11 @@ class Compilation:
 
     def _least_peak(self, graph_module: GraphModule, cuts: Sequence[int]) -> int:
         copy, dry_run = _torch.graphs.copy_graph_module(graph_module), self._without_code()
-        with _torch.dynamo.compiling_part([[]], []):
-            _, course = dry_run._with_cuts(copy, cuts, Observer())
+        try:
+            with _torch.dynamo.compiling_part([[]], []):
+                _, course = dry_run._with_cuts(copy, cuts, Observer())
+        except Exception as error:
+            raise _RaisedByTracing(error) from None
         assert course is not None
         return lowest(Agenda([Call(course, self.inputs)]).stops).peak
 

@@ -185,6 +185,19 @@ def test_the_least_is_no_higher_than_with_no_budget_where_cuts_cost_more_than_th
     assert any("what crosses them would raise the peak" in each.reason for each in declined)
 
 
+def test_dynamo_may_restart_while_cuts_are_compared(monkeypatch):
+    monkeypatch.setattr(choice, "FEWEST_REPEATED_STEPS", 64)
+
+    def loss(x, rate):
+        for _ in range(4):
+            x = F.dropout(layer(x).relu(), rate, training=False) * rate
+        return F.leaky_relu(x, rate).sum()
+
+    layer, x = nn.Linear(WIDTH, WIDTH).requires_grad_(False), rows().requires_grad_()
+    compiled = within("min", loss, dynamic=True)
+    assert_close(*(torch.autograd.grad(f(x, 0.5), x) for f in (compiled, loss)))
+
+
 def test_a_frozen_network_that_saves_much_is_still_cut():
     model = Deep(depth=8).requires_grad_(False)
     x = rows().requires_grad_()
