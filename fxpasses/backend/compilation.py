@@ -98,7 +98,7 @@ class Compilation:
             with _torch.dynamo.compiling_part([[]], []):
                 _, course = dry_run._with_cuts(copy, cuts, Observer())
         except Exception as error:
-            raise _RaisedByTracing(error) from None
+            raise _RaisedByTracing(error) from error
         assert course is not None
         return lowest(Agenda([Call(course, self.inputs)]).stops).peak
 
