@@ -89,6 +89,16 @@ def donate_no_buffers() -> None:
     (load("TracingContext").get().fw_metadata.bw_donated_idxs or []).clear()
 
 
+def cached_by_donations() -> contextlib.AbstractContextManager[None]:
+    """Inductor's cache key leaves out which saved tensors a backward may overwrite.
+
+    So under `retain_graph` it would serve code that does, and the second gradients would be wrong.
+    """
+    donated = load("TracingContext").get().fw_metadata.bw_donated_idxs
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} donating {donated or []}")
+
+
 def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """While a half is being compiled: a way to compile other forms of it, now or in a step."""
     context = copy.copy(load("TracingContext").get())

@@ -1,6 +1,7 @@
 """Taking one of Dynamo's graphs through Inductor's front end, with the stages hooked in."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -170,8 +171,12 @@ class Compilation:
                 # Inductor would pickle our decompositions into its cache key, fail, and not cache.
                 options.pop("get_decomp_fn", None)
                 frees_early = NO_REUSE in half.graph.output_node().meta
-                with _torch.inductor_config.patch(
-                    {"allow_buffer_reuse": False} if frees_early else {}
+                is_backward = options.get("is_backward")
+                with (
+                    _torch.inductor_config.patch(
+                        {"allow_buffer_reuse": False} if frees_early else {}
+                    ),
+                    _torch.inductor.cached_by_donations() if is_backward else nullcontext(),
                 ):
                     return _torch.compile_fx_inner(half, example_inputs, **options)
             for own_pass in _torch.inductor.post_grad_passes() if is_eager else ():

@@ -169,6 +169,22 @@ def test_retain_graph(make, batch, compiler):
     torch.testing.assert_close(gradients(model), gradients(reference), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.inductor
+@torch._functorch.config.patch(enable_autograd_cache=False)
+def test_retain_graph_gets_no_cached_backward_that_overwrites_what_is_saved():
+    def loss(x):
+        return ((x @ weight).sin() * 2).sum()
+
+    weight, x = torch.randn(8, 8), torch.randn(8, 8, requires_grad=True)
+    expected = torch.autograd.grad(loss(x), x)
+    for retains in (False, True):
+        torch.compiler.reset()
+        result = compiled(loss, "inductor")(x)
+        for _ in range(1 + retains):
+            found = torch.autograd.grad(result, x, retain_graph=retains)
+            torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo misses it, under stock too")
 def test_unfreezing_a_layer_and_freezing_it_again():
     model, args = convnet(), images()
