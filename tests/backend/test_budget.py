@@ -181,8 +181,9 @@ def test_the_least_is_no_higher_than_with_no_budget_where_cuts_cost_more_than_th
     peak, gradients = measured(torch.compile(model, backend=backend), model, x)
     assert peak < 1.01 * bound
     assert_close([*gradients, x.grad], expected)
-    declined = remarks(backend.report, "CutIntoSegments", applied=False)
-    assert any("what crosses them would raise the peak" in each.reason for each in declined)
+    if not is_trained:  # With trained weights either set of cuts may be the lower.
+        declined = remarks(backend.report, "CutIntoSegments", applied=False)
+        assert any("what crosses them would raise the peak" in each.reason for each in declined)
 
 
 def test_dynamo_may_restart_while_cuts_are_compared(monkeypatch):
