@@ -42,8 +42,13 @@ def _in_chunks(
         height, width = (rows, length) if loop.by_classes else (length, kind.width(widths))
         # Code for a matrix without gaps would serve no narrower last chunk. A short one has
         # none, to stay small, so its last chunk compiles a second time.
-        strides = (1, height) if is_short else (aligned(width + loop.by_classes), 1)
-        buffers.append(lefts[0].new_empty_strided((height, width), strides, dtype=kind.dtype))
+        if is_short:
+            buffers.append(lefts[0].new_empty((width, height), dtype=kind.dtype).t())
+            continue
+        padded = lefts[0].new_empty((height, aligned(width + loop.by_classes)), dtype=kind.dtype)
+        # A bfloat16 matmul on AMX reads past a row's end and multiplies by 0, which keeps a NaN.
+        padded[:, width:].zero_()
+        buffers.append(padded[:, :width])
     body = (compiled_body if loop.is_compiled else uncompiled_body)(loop)
     end = widths[0] if loop.by_classes else rows
     for start in range(0, end, length):

@@ -26,6 +26,13 @@ def small_chunks(monkeypatch, device):
     monkeypatch.setattr(constants_for(torch.device(device)), "smallest_logits_bytes", 2**14)
 
 
+@pytest.fixture
+def empty_is_nan():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def problem(trains_head=True, length=LENGTH, classes=CLASSES, width=WIDTH, dtype=None):
     hidden = torch.randn(BATCH, length, width, dtype=dtype, requires_grad=True)
     weight = (torch.randn(classes, width, dtype=dtype) / width**0.5).requires_grad_(trains_head)
@@ -191,7 +198,7 @@ def test_generated_code_holds_a_fraction_of_the_logits(name, device):
         ("with_bias", 40, "eager"),
     ],
 )
-def test_bfloat16_is_as_close_to_float64_as_eager(name, length, compiler):
+def test_bfloat16_is_as_close_to_float64_as_eager(name, length, compiler, empty_is_nan):
     """The shorter ones go by classes, and the longer add up in float32."""
     loss, args = LOSSES[name][0], problem(length=length, width=64, dtype=torch.bfloat16)
 
@@ -205,6 +212,22 @@ def test_bfloat16_is_as_close_to_float64_as_eager(name, length, compiler):
     assert remarks(backend.report, NAME)
     for actual, peer, expected in zip(ours, eager, exact, strict=True):
         assert (actual - expected).norm() <= 1.02 * (peer - expected).norm()
+
+
+def test_a_matmul_may_read_past_the_end_of_a_row(monkeypatch, empty_is_nan):
+    """As oneDNN's does in bfloat16 on a processor with AMX."""
+    mm, gaps = torch.mm, []
+
+    def watched(left, right, **options):
+        if left.stride(0) > left.size(1) == CLASSES:
+            gaps.append(left.as_strided((len(left), left.stride(0)), left.stride())[:, CLASSES:])
+        return mm(left, right, **options)
+
+    loss, args = LOSSES["plain"][0], problem(length=200, dtype=torch.bfloat16)
+    compiled = torch.compile(loss, backend=fxpasses.Backend(compiler="eager"))
+    monkeypatch.setattr(torch, "mm", watched)
+    compiled(*args).backward()
+    assert gaps and all(gap.isfinite().all() for gap in gaps)
 
 
 @pytest.mark.inductor
