@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from .. import _torch
 from ..graph.builder import Builder, reroute
 from ..graph.meta import GATHERED
-from ..graph.nodes import value_of
+from ..graph.nodes import arguments, value_of
 from ..graph.strides import CHANNELS_LAST, inverse_order, memory_order
 from ..memory.layout import runs_channels_last
 from ..pipeline import JointContext, JointPass
@@ -18,6 +18,7 @@ from ..pipeline import JointContext, JointPass
 aten = torch.ops.aten
 
 MOST_WINDOWS = 4
+OFFSETS_TO_INDICES = "prims._low_memory_max_pool_offsets_to_indices.default"
 
 
 class GatherMaxPoolGradients(JointPass):
@@ -58,6 +59,25 @@ def _pair(values: Sequence[int]) -> list[int]:
     return list(values) * (2 // len(values))
 
 
+def _offsets(indices: torch.Tensor, *geometry: list[int]) -> torch.Tensor | None:
+    """Each maximum's place in its window, if Inductor makes `indices` from that.
+
+    It would convert them one by one, and again for each element that a window covers.
+    """
+    source = _torch.tracing.traced_node(indices)
+    if source is None or str(source.target) != OFFSETS_TO_INDICES:
+        return None
+    call = arguments(source)
+    if [list(call[name]) for name in ("kernel_size", "stride", "padding")] != list(geometry):
+        return None
+    # Only a node is left of the offsets, so trace a cast of the indices and have it read that.
+    offsets = indices.int()
+    cast = _torch.tracing.traced_node(offsets)
+    assert cast is not None
+    cast.replace_input_with(source, call["self"])
+    return offsets
+
+
 def _gather(
     gradient: torch.Tensor,
     image: torch.Tensor,
@@ -76,9 +96,10 @@ def _gather(
         return NotImplemented
     rows, columns = (torch.arange(length, device=image.device) for length in image.shape[-2:])
     rows = rows[:, None]
-    position = rows * image.size(-1) + columns
+    offsets = _offsets(indices, kernel_size, stride, padding)
+    winners = indices if offsets is None else offsets
     if _torch.statically_known_true(image.size(-2) * image.size(-1) < 2**31):
-        indices, position = indices.int(), position.int()  # Twice as many fit in a vector.
+        winners = winners.int()  # Twice as many fit in a vector.
     exact = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
     terms = []
     # From the first window to the last, which is the order in which the eager kernel adds.
@@ -91,11 +112,11 @@ def _gather(
             for i, n in zip((row, column), gradient.shape[-2:], strict=True)
         ]
         index = [None] * (gradient.ndim - 2) + window
-        won = (
-            (aten._unsafe_index(indices, index) == position)
-            & (row == window[0])
-            & (column == window[1])
-        )
+        down = rows + padding[0] - row * stride[0]
+        across = columns + padding[1] - column * stride[1]
+        is_covered = (row == window[0]) & (column == window[1]) & (across < kernel_size[1])
+        own = rows * image.size(-1) + columns if offsets is None else down * kernel_size[1] + across
+        won = (aten._unsafe_index(winners, index) == own.to(winners.dtype)) & is_covered
         terms.append(torch.where(won, aten._unsafe_index(exact, index), 0))
     result = sum(terms[1:], terms[0]).to(gradient.dtype)
     result = result.contiguous(memory_format=_torch.suggest_memory_format(image))

@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from fxpasses.pipeline import JointPass
+
 from ..helpers import check_backend, leaves, remarks, slow
 
 NAME = "GatherMaxPoolGradients"
@@ -16,6 +18,8 @@ NAME = "GatherMaxPoolGradients"
         nn.MaxPool2d(3, 2, 1),
         nn.MaxPool2d(3, 2, ceil_mode=True),
         nn.MaxPool2d((2, 4), (3, 1), (1, 2)),
+        nn.MaxPool2d(2, 3, return_indices=True),
+        nn.MaxPool2d(6, 3, 2),  # Too large a window for Inductor's offsets.
     ],
     ids=str,
 )
@@ -23,6 +27,20 @@ def test_gathers(pool, shape, dynamic):
     # Rounding makes ties, where only the first maximum may get the gradient.
     x = torch.randn(shape).round().requires_grad_()
     assert len(remarks(check_backend(pool, (x,), passes=[NAME], dynamic=dynamic), NAME)) == 1
+
+
+def test_compares_offsets_without_making_indices():
+    names = []
+
+    class Watch(JointPass):
+        def run(self, graph_module, context):
+            graph_module.graph.eliminate_dead_code()
+            names.extend(str(node.target) for node in graph_module.graph.nodes)
+            return True
+
+    check_backend(nn.MaxPool2d(3, 2, 1), leaves((2, 3, 9, 9)), passes=[NAME, Watch()])
+    assert any("with_offsets" in name for name in names)
+    assert not any("offsets_to_indices" in name for name in names)
 
 
 @pytest.mark.inductor
