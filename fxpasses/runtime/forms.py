@@ -51,12 +51,15 @@ class Visit:
                     self._drop(place)
             self.pick, self._lacks_input = pick, pick.drops_input
 
-    def watch(self, forms: Forms, saved: list[Any]) -> list[Any]:
+    def watch(self, forms: Forms, outputs: list[Any], saved: list[Any]) -> list[Any]:
         """Returns what autograd is to save instead."""
         self.forms, saved[0] = forms, torch.empty(0, device="cpu")
         vars(saved[0])["fxpasses_visit"] = self
         # Autograd would make an alias of its own for a view.
         own = {*forms.menu.levels[-1].dropped, *(p for each in self.remade.values() for p in each)}
+        # So it would for an output, and the next segment's input could not be made from that.
+        read = forms.menu.remaking.places if forms.menu.remaking else ()
+        own.update(place for place in read if any(saved[place] is each for each in outputs))
         saved = [
             value.detach() if torch.is_tensor(value) and (i in own or value._is_view()) else value
             for i, value in enumerate(saved)
@@ -111,7 +114,8 @@ def run_forward(forms: Forms, inputs: list[Any]) -> Any:
     visit = next(_upcoming.get(iter(())), None)
     results = list(forms.forward(visit.pick.level if visit and visit.is_lean else 0)(inputs))
     if visit is not None:
-        results[-forms.menu.num_saved :] = visit.watch(forms, results[-forms.menu.num_saved :])
+        first = len(results) - forms.menu.num_saved
+        results[first:] = visit.watch(forms, results[:first], results[first:])
     return results
 
 

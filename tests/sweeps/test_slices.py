@@ -35,7 +35,7 @@ def test_pytorchs_own_samples(seed, device):
 
 # The last are those that once failed.
 @pytest.mark.parametrize(
-    "seeds", [range(10), slow(range(10, 20)), [20, 503, 748, 837, 1222, 1868, 2150]]
+    "seeds", [range(10), slow(range(10, 20)), [20, 503, 748, 837, 1222, 1868, 2150, 4072]]
 )
 def test_random_programs_that_write(seeds, device):
     if device != "cpu":
