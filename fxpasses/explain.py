@@ -113,10 +113,10 @@ class _Tracer:
 
     def _planned(self, graph_module: GraphModule, course: Course, args: Sequence[Any]) -> Any:
         assert self._budget is not None
-        call, has_backward = Call(course, args), any(menu.num_saved for menu in course.menus)
-        if has_backward or self._waiting:
+        call = Call(course, args)
+        if call.has_backward or self._waiting:
             self.journal.was_planned(Agenda([*self._waiting, call]), self._budget)
-        if not has_backward:
+        if not call.has_backward:
             return graph_module.forward(*args)
         self._waiting.append(call)
         # The step may not fit without its budget, so this run saves nothing.

@@ -30,14 +30,52 @@ def compiling_code() -> CodeType | None:
 def compiling_backend() -> Any:
     """The backend that Dynamo is compiling for on this thread, or None."""
     translator = _translator()
-    backend = translator and translator.output.compiler_fn
-    while True:
-        holder = getattr(backend, "__self__", backend)  # DDP's wrapper is a bound method.
-        names = ("backend_compile_fn", "_torchdynamo_orig_backend", "compiler_fn")
-        inner = next((vars(holder)[n] for n in names if n in getattr(holder, "__dict__", ())), None)
-        if inner is None:
-            return backend
-        backend = inner
+    return _wrapped_in(translator and translator.output.compiler_fn)[-1]
+
+
+def _wrapped_in(backend: Any) -> list[Any]:
+    """Dynamo's wrappers from the outside in, and then the backend itself."""
+    holder = getattr(backend, "__self__", backend)  # DDP's wrapper is a bound method.
+    names = ("backend_compile_fn", "_torchdynamo_orig_backend", "compiler_fn")
+    inner = next((vars(holder)[n] for n in names if n in getattr(holder, "__dict__", ())), None)
+    return [backend] if inner is None else [backend, *_wrapped_in(inner)]
+
+
+@functools.cache
+def ask_backends_for_call_contexts() -> None:
+    """Run each compiled call inside its backend's `fxpasses_call_context(options)`, if it has one.
+
+    Dynamo's own `backend_ctx_ctor` is out of a backend's reach, and could not leave a dispatch
+    mode. What `torch.compile` returns for any other backend stays as it is.
+    """
+    compile_function = load("OptimizeContext").__call__
+
+    def compile_in_context(dynamo: Any, function: Any) -> Any:
+        compiled = compile_function(dynamo, function)
+        *_, wrapper, backend = None, *_wrapped_in(dynamo.callback)
+        ask = getattr(backend, "fxpasses_call_context", None)
+        context = ask and ask(getattr(wrapper, "kwargs", {}).get("options"))
+        if context is None or not inspect.isfunction(compiled):  # A module's `forward` comes later.
+            return compiled
+
+        def in_context(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return compiled(*args, **kwargs)
+
+        run = torch.compiler.disable(in_context)
+        vars(run).clear()  # Dynamo is to take it for `compiled`, and not for disabled code.
+        functools.update_wrapper(run, compiled)
+        run._torchdynamo_wrapper_id = id(run)
+        return run
+
+    load("OptimizeContext").__call__ = compile_in_context
+
+
+def recompiling_freely() -> contextlib.AbstractContextManager[None]:
+    """Leave only Dynamo's last resort, the limit of all compiles of one function."""
+    config = load("dynamo_config")
+    limit = max(config.recompile_limit, config.accumulated_recompile_limit)
+    return config.patch(recompile_limit=limit)
 
 
 def graph_break(explanation: str) -> None:
@@ -75,6 +113,11 @@ def is_ddp_bucket() -> bool:
 def is_weight(node: torch.fx.Node) -> bool:
     """Whether this is an input that Dynamo took from a module's parameters or buffers."""
     return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def differentiates(node: torch.fx.Node) -> bool:
+    """Whether the call runs a backward through earlier steps of the graph."""
+    return getattr(node.target, "__name__", node.target) in ("grad", "_autograd_grad", "backward")
 
 
 def is_bookkeeping(node: torch.fx.Node) -> bool:
@@ -140,11 +183,11 @@ def scratch_dynamo(compiled_codes: list[CodeType]) -> Iterator[dict[str, Any]]:
 
     The caller adds to `compiled_codes` each code object that had no cache entry of its own.
     """
-    pgo, config = load("pgo"), load("dynamo_config")
+    pgo = load("pgo")
     seen_shapes, pgo._CODE_STATE = pgo._CODE_STATE, None
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     try:
-        with config.patch(recompile_limit=config.accumulated_recompile_limit):
+        with recompiling_freely():
             yield {"isolate_recompiles": True} if can_isolate else {}
     finally:
         pgo._CODE_STATE = seen_shapes

@@ -50,7 +50,7 @@ def copy_input(node: Node, graph: torch.fx.Graph) -> Node:
     return copy
 
 
-def add_input(graph: torch.fx.Graph, name: str, example: torch.Tensor) -> Node:
+def add_input(graph: torch.fx.Graph, name: str, example: Any) -> Node:
     """A last input of one of Dynamo's graphs."""
     first_step = next(node for node in graph.nodes if node.op != "placeholder")
     with graph.inserting_before(first_step):

@@ -26,6 +26,15 @@ def keep_output_strides(forward: GraphModule, indices: list[int]) -> None:
     meta["user_visible_output_idxs"] = sorted({*meta.get("user_visible_output_idxs", ()), *indices})
 
 
+ROUNDED = "low_precision_pointwise_barrier"
+
+
+def keep_rounding(nodes: Iterable[torch.fx.Node]) -> None:
+    """Have these round their half-precision operands and results, even inside a kernel."""
+    for node in nodes:
+        node.meta[ROUNDED] = True
+
+
 def can_force_strides(lengths: Iterable[Any]) -> bool:
     """Before torch 2.13, Inductor fails to sort the strides to force if they are symbolic."""
     return TORCH >= (2, 13) or all(isinstance(length, int) for length in lengths)
@@ -44,11 +53,15 @@ class Code(NamedTuple):
 
 
 def compile_writing(
-    function: Callable[..., object], args: Sequence[torch.Tensor], varying: Sequence[Sequence[bool]]
+    function: Callable[..., object],
+    args: Sequence[torch.Tensor],
+    varying: Sequence[Sequence[bool]],
+    prepare: Callable[[torch.fx.Graph], object],
 ) -> Code:
     """Code for a function of matrices that only writes to them, as its last steps.
 
     Where `varying` says so, a size may change from call to call together with the first matrix's.
+    `prepare` gets the traced graph.
     """
     mode = load("FakeTensorMode")(shape_env=load("ShapeEnv")(duck_shape=False))
     lengths = mode.from_tensor(torch.empty(args[0].shape, device="meta"), static_shapes=False).shape
@@ -70,7 +83,9 @@ def compile_writing(
         graph_module.graph.set_codegen(torch.fx.graph.CodeGen())
         graph_module.recompile()
         options = {"is_inference": True, "cudagraphs": load("BoxedBool")(False)}
-        compiled = load("compile_fx_inner")(graph_module, inputs, **options)
+        prepare(graph_module.graph)
+        with cached_by_all_it_reads(graph_module):
+            compiled = load("compile_fx_inner")(graph_module, inputs, **options)
     guards = mode.shape_env.produce_guards_expression(list(lengths), ignore_static=False) or "True"
     return Code(
         lambda *tensors: compiled([*tensors[0].shape, *tensors]),
@@ -89,14 +104,18 @@ def donate_no_buffers() -> None:
     (load("TracingContext").get().fw_metadata.bw_donated_idxs or []).clear()
 
 
-def cached_by_donations() -> contextlib.AbstractContextManager[None]:
-    """Inductor's cache key leaves out which saved tensors a backward may overwrite.
+def cached_by_all_it_reads(
+    half: GraphModule, *, is_backward: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """Inductor's cache key leaves out which nodes round, and what a backward may overwrite.
 
     So under `retain_graph` it would serve code that does, and the second gradients would be wrong.
     """
-    donated = load("TracingContext").get().fw_metadata.bw_donated_idxs
+    donated = load("TracingContext").get().fw_metadata.bw_donated_idxs if is_backward else None
+    modules = (module for module in half.modules() if isinstance(module, GraphModule))
+    rounded = [n.name for module in modules for n in module.graph.nodes if ROUNDED in n.meta]
     config: Any = torch.compiler.config
-    return config.patch(cache_key_tag=f"{config.cache_key_tag} donating {donated or []}")
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} {donated or []} {rounded}")
 
 
 def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -36,10 +37,26 @@ def example_size(size: Any) -> int:
             return assumed[term]
     if size.node.hint is not None:
         return int(size.node.hint)
-    # A data-dependent size has no example. Any large value is typical of it.
+    # A size that depends on data has no example. It counts at its bound, or any large value.
     env, expression = size.node.shape_env, size.node.expr
     known = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
-    return int(expression.xreplace({s: known.get(s, 1021) for s in expression.free_symbols}))
+    values = {s: known.get(s) or _bound(env, s) or 1021 for s in expression.free_symbols}
+    return int(
+        expression.xreplace(values | {s: n for s, n in (assumed or {}).items() if s in values})
+    )
+
+
+def symbols_from_data(size: Any) -> dict[Any, int | None]:
+    """The symbols of a size that depend on data, each with the most that it can be."""
+    if not depends_on_data(size):
+        return {}
+    env = size.node.shape_env
+    return {s: _bound(env, s) for s in size.node.expr.free_symbols if env.is_unbacked_symint(s)}
+
+
+def _bound(env: Any, symbol: Any) -> int | None:
+    upper = getattr(env.var_to_range.get(symbol), "upper", math.inf)
+    return int(upper) if upper < 2**40 else None  # Torch's own stand-in for no bound is larger.
 
 
 def depends_on_data(size: Any) -> bool:

@@ -30,6 +30,7 @@ SYMBOLS = {
     "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "OptimizeContext": "torch._dynamo.eval_frame:OptimizeContext",
     "OutputCode": "torch._inductor.output_code:OutputCode",
     "PlainAOTOutput": "torch._functorch._aot_autograd.descriptors:PlainAOTOutput",
     "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
@@ -86,6 +87,7 @@ SYMBOLS = {
     "unset_fake": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "view_to_reshape": "torch._inductor.fx_passes.post_grad:view_to_reshape",
     "without_autocast": "torch._C:_DisableAutocast",
+    "without_innermost_mode": "torch.utils._python_dispatch:_pop_mode_temporarily",
 }
 
 

@@ -13,6 +13,10 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def with_base(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return [tensor] if tensor._base is None else [tensor, tensor._base]
+
+
 def saved_by(grad_fn: Any) -> list[Any]:
     """What a compiled graph's autograd node holds, without running any unpack hook."""
     try:

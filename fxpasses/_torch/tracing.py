@@ -80,4 +80,23 @@ def restore_descriptions(forward: torch.fx.Graph, joint: torch.fx.Graph, num_out
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
+
+
+def backward_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def backward_accumulates() -> bool:
+    """Whether the running backward adds every gradient to `.grad`, as a plain `backward()` does."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def without_mode(mode: Any) -> contextlib.AbstractContextManager[Any]:
+    """Take a dispatch mode off for a while, unless another has been entered since."""
+    is_innermost = load("active_modes")()[-1:] == [mode]
+    return load("without_innermost_mode")() if is_innermost else contextlib.nullcontext()

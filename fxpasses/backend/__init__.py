@@ -1,5 +1,6 @@
 """The `torch.compile` backend. A graph goes from here to `compilation`, and through `stages`."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from ..passes import pipeline_of
 from ..pipeline import PassLike
 from ..recording import Journal, Places, Recorder
 from ..report import Report
+from ..runtime.eager_code import around_compiled_call
 from .compilation import Compilation
 from .garbage_collection import collecting_rarely
 from .options import budget_among, check_budget_can_hold, check_compiler, inductor_settings
@@ -37,13 +39,15 @@ class Backend:
         memory_budget: float | str | None = None,
     ) -> None:
         check_compiler(compiler)
-        self._budget = parse_budget(memory_budget)
+        parse_budget(memory_budget)
+        self._budget = memory_budget
         self._pipeline = pipeline_of(passes)
         self._compiler: Any = compiler
         self._settings: dict[str, Any] | None = None
         self._places = Places()
         self._journal = Journal()
         self._only_logs = False
+        _torch.dynamo.ask_backends_for_call_contexts()
 
     @property
     def report(self) -> Report:
@@ -60,7 +64,8 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         with _torch.dynamo.with_own_errors():
-            budget, options = budget_among(options, self._budget)
+            given, options = budget_among(options, self._budget)
+            budget = parse_budget(given)
             self._settings = inductor_settings(mode, options)
             check_budget_can_hold(budget, self._settings)
             is_inductor = self._compiler == "inductor"
@@ -78,12 +83,27 @@ class Backend:
             self._journal.add(record, recorder)
         return compiled
 
+    def fxpasses_call_context(self, options: Mapping[str, Any] | None) -> Callable[[], Any] | None:
+        """What Dynamo is to enter around each compiled call, if these options have a budget."""
+        budget, _ = budget_among(options, self._budget)
+        return None if budget is None else functools.partial(_around_call, budget)
+
     def reset(self) -> None:
         """Release CUDA graphs, as stock Inductor does. `torch.compiler.reset` calls this."""
         if self._settings is not None:
             _torch.InductorOptions(None, self._settings, None).reset()
 
 
-# What the name "fxpasses" stands for. Nobody can read its report, so it logs instead.
-default_backend = Backend()
-default_backend._only_logs = True
+def _around_call(budget: object) -> Any:
+    parsed = parse_budget(budget)
+    assert parsed is not None
+    return around_compiled_call(parsed)
+
+
+def __getattr__(name: str) -> Backend:
+    """What the name "fxpasses" stands for. It is made late, since that imports Dynamo."""
+    if name != "default_backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    backend = globals()[name] = Backend()
+    backend._only_logs = True  # Nobody can read its report.
+    return backend

@@ -1,7 +1,6 @@
 """Taking one of Dynamo's graphs through Inductor's front end, with the stages hooked in."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from .. import _torch
 from ..errors import FxPassesError
 from ..graph.meta import KEEP_STRIDES, NO_REUSE
 from ..graph.nodes import outputs, tensor_of, value_of
-from ..graph.segments import Boundary, Segment, split, uncut
+from ..graph.segments import Boundary, Segment, split, steps_of, uncut
 from ..graph.source import running_at
 from ..graph.storage import tensors_in
 from ..graph.views import is_forbidden
@@ -24,7 +23,8 @@ from ..memory.schedule import lowest
 from ..passes import with_required_passes
 from ..pipeline import Compiler, Observer, Pipeline, TracedContext
 from ..runtime.chunks import in_chunks
-from ..runtime.ledger import WithinBudget
+from ..runtime.second_derivatives import refusing_second_derivatives
+from ..runtime.within_budget import WithinBudget
 from .forms import LazyForms
 from .garbage_collection import collecting_rarely
 from .options import own_partitioner
@@ -55,6 +55,9 @@ class Compilation:
         observer = observer or Observer()
         traced = TracedContext(self.compiler, settings=self.settings)
         traced.least_peak = None if self.budget is None else self._least_peak
+        has_gradients = any(
+            tensor.requires_grad for tensor in tensors_in(steps_of(graph_module.graph))
+        )
         in_chunks()  # Code from Inductor's cache may call it, and then no joint pass has run.
         try:
             graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
@@ -62,11 +65,12 @@ class Compilation:
             raise carrier.args[0] from None
         compiled, course = self._with_cuts(graph_module, traced.cuts, observer)
         if course is not None and self.budget is not None:
-            compiled = WithinBudget(compiled, course, self.budget, observer.was_planned)
+            breaks = _torch.dynamo.ends_in_graph_break(graph_module)
+            compiled = WithinBudget(compiled, course, self.budget, observer.was_planned, breaks)
             observer.has_course(course)
         for wrap in reversed(traced.wrappers):
             compiled = wrap(compiled)
-        return compiled
+        return refusing_second_derivatives(compiled) if has_gradients else compiled
 
     def cache_key(self) -> str | None:
         """What AOTAutograd's own key leaves out. None if the result must not be cached."""
@@ -171,12 +175,12 @@ class Compilation:
                 # Inductor would pickle our decompositions into its cache key, fail, and not cache.
                 options.pop("get_decomp_fn", None)
                 frees_early = NO_REUSE in half.graph.output_node().meta
-                is_backward = options.get("is_backward")
+                is_backward = bool(options.get("is_backward"))
                 with (
                     _torch.inductor_config.patch(
                         {"allow_buffer_reuse": False} if frees_early else {}
                     ),
-                    _torch.inductor.cached_by_donations() if is_backward else nullcontext(),
+                    _torch.inductor.cached_by_all_it_reads(half, is_backward=is_backward),
                 ):
                     return _torch.compile_fx_inner(half, example_inputs, **options)
             for own_pass in _torch.inductor.post_grad_passes() if is_eager else ():

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _torch
 from ..errors import FxPassesError
-from ..memory.budget import Budget, parse_budget
+from ..memory.budget import Budget
 
 COMPILERS = ("inductor", "eager")
 BUDGET = "memory_budget"
@@ -18,11 +18,11 @@ def check_compiler(compiler: object) -> None:
 
 
 def budget_among(
-    options: Mapping[str, Any] | None, default: Budget | None
-) -> tuple[Budget | None, dict[str, Any]]:
-    """The budget, and the options that are left for Inductor."""
+    options: Mapping[str, Any] | None, default: object
+) -> tuple[object, dict[str, Any]]:
+    """The budget as it was given, and the options that are left for Inductor."""
     others = {str(name).replace("-", "_"): value for name, value in (options or {}).items()}
-    return parse_budget(others.pop(BUDGET, default)), others
+    return others.pop(BUDGET, default), others
 
 
 def check_budget_can_hold(budget: Budget | None, settings: Mapping[str, Any]) -> None:

@@ -95,11 +95,14 @@ def _linked(
     last_reader = {node: segment for segment in segments for node in segment.inputs}
     links = []
     for segment, (function, seeds_read, _) in zip(segments, compiled, strict=True):
-        slots, constant = range(slot, slot + len(segment.outputs)), []
+        slots, constant, told = range(slot, slot + len(segment.outputs)), [], []
         for slot, (node, is_read_later, is_returned) in enumerate(segment.outputs, slots.start):
             for_segments |= {node: slot} if is_read_later else {}
             for_caller |= {node: slot} if is_returned else {}
-            constant += [slot] if is_read_later and not value_of(node).requires_grad else []
+            if node in segment.told:
+                told.append(slot)
+            elif is_read_later and not value_of(node).requires_grad:
+                constant.append(slot)
         slot = slots.stop
         read = [for_segments[node] for node in segment.inputs]
         finished = [
@@ -108,5 +111,5 @@ def _linked(
             if last_reader[node] is segment and for_caller.get(node) != for_segments[node]
         ]
         seeds = (_device(segment), seeds_read) if shares_seeds else None
-        links.append(Link(function, read, slots, constant, finished, seeds))
+        links.append(Link(function, read, slots, constant, finished, seeds, told))
     return Chain(links, [node and for_caller[node] for node in outputs(whole.graph)])

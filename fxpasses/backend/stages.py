@@ -13,6 +13,7 @@ from ..graph.nodes import input_index
 from ..graph.segments import Boundary
 from ..memory.levels import Menu
 from ..memory.stock import Pair, Stock
+from ..memory.tags import keep_saved
 from ..passes import pipeline_of, with_required_passes
 from ..passes.repeat_within_budget import RepeatWithinBudget
 from ..pipeline import Compiler, JointContext, Observer, Pipeline, SplitContext
@@ -62,6 +63,10 @@ class Stages:
         min_cut = functools.partial(split, _torch.min_cut_partition)
         context.stock = Stock(_torch.graphs.copy_graph_module(joint), num_outputs, min_cut)
         joint = self._joint(joint, context)
+        # With no backend around the graph, AOTAutograd refuses a second derivative by these alone.
+        for node in context.joint(joint).trained if self.compiler == "unknown" else ():
+            if node in context.weights(joint) and node.name in context.stock.saved:
+                keep_saved(node)
         forward, backward = split(self.partitioner or _torch.min_cut_partition, joint)
         halves = SplitContext(
             self.compiler,
@@ -99,6 +104,7 @@ class Stages:
             generates_code=self.generates_code,
             graph_break=self.graph_break,
             boundary=self.boundary,
+            has_budget=self.has_budget,
             **facts,
         )
 

@@ -16,3 +16,7 @@ NO_REUSE = "fxpasses_no_reuse"
 ANCHOR = "fxpasses_anchor"
 # On a call that wraps an operator: what that operator costs in time.
 WORK = "fxpasses_work"
+# On a node whose result must not come from recomputed operands; see `rounding`.
+SENSITIVE = "fxpasses_sensitive"
+# On a node of forward that is saved packed: the encoding and the order of its dimensions.
+PACKED = "fxpasses_packed"

@@ -38,6 +38,7 @@ class Segment:
     outputs: list[tuple[Node, bool, bool]] = field(default_factory=list)
     graph: Graph = field(default_factory=Graph)
     boundary: Boundary = Boundary()
+    told: list[Node] = field(default_factory=list)  # Sizes that depend on data, for later segments.
 
 
 def steps_of(graph: Graph) -> list[Node]:
@@ -54,6 +55,16 @@ def is_float_input(node: Node) -> bool:
     """Dynamo passes a float that varies as a tensor, and reads it with `item`."""
     is_float = isinstance(value_of(node), torch.SymFloat) and torch_name(node) == "item"
     return is_float and node.all_input_nodes[0].op == "placeholder"
+
+
+def told_sizes(steps: Sequence[Node]) -> dict[Any, Node]:
+    """For each symbol that depends on data, the first step that has it as its value."""
+    found: dict[Any, Node] = {}
+    for node in steps:
+        size = _torch.sizes.expression(value_of(node))
+        if _torch.sizes.depends_on_data(value_of(node)) and size.is_Symbol:
+            found.setdefault(size, node)
+    return found
 
 
 def split(graph_module: GraphModule, cuts: Sequence[int]) -> list[Segment]:
@@ -73,6 +84,8 @@ class _Splitter:
         self.segments = [Segment(steps[start:stop]) for start, stop in itertools.pairwise(edges)]
         self._home = {node: i for i, segment in enumerate(self.segments) for node in segment.steps}
         self._symbols = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
+        for node in told_sizes(steps[: edges[-2]]).values():
+            self.segments[self._home[node]].told.append(node)
         self._returned = {node for node in outputs(graph) if isinstance(node, Node)}
         self._callers = storages_of([*inputs, *self._returned])
         self._convolves = [any(torch_name(n) == "conv2d" for n in s.steps) for s in self.segments]
@@ -113,10 +126,13 @@ class _Splitter:
                 graph.call_function(_torch.set_grad_enabled, (has_gradients,))
         end.args = (tuple(self._results(index, copies)),)
         segment.boundary = self._boundary(segment)
+        self._symbols += segment.told
 
     def _placeholder(self, graph: Graph, node: Node) -> Node:
         if node.op == "placeholder":
             return _torch.graphs.copy_input(node, graph)
+        if node in self._symbols:
+            return _torch.graphs.add_input(graph, node.name, value_of(node))
         value, shape = value_of(node), self._handoffs[node].shape
         example = _torch.dynamo.example_tensor(shape, value.dtype, value.device)
         made = _torch.graphs.add_input(
@@ -142,9 +158,9 @@ class _Splitter:
                 results.append(handoff.send(build, copies[node]))
                 segment.outputs.append((node, True, is_returned and handoff.is_as_traced))
                 is_returned &= not handoff.is_as_traced
-            if is_returned:
+            if is_returned or node in segment.told:
                 results.append(copies[node])
-                segment.outputs.append((node, False, True))
+                segment.outputs.append((node, node in segment.told, is_returned))
         return results
 
     def _readers(self, node: Node) -> set[int]:

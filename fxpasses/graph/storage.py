@@ -40,7 +40,8 @@ def readers_of(node: Node) -> list[Node]:
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
-    return _torch.StorageWeakRef(tensor.untyped_storage())
+    """Inside a transform of `torch.func` a tensor is a wrapper, which has none of its own."""
+    return _torch.StorageWeakRef(torch.func.debug_unwrap(tensor).untyped_storage())
 
 
 def tensors_in(nodes: Iterable[object]) -> list[torch.Tensor]:

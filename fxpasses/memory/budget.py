@@ -14,6 +14,7 @@ from ..graph.nodes import example_sizes
 from ..graph.source import source_of
 from ..graph.storage import tensors_in
 from .agenda import Agenda, Share
+from .eager_call import EagerCall
 from .schedule import Schedule, Stop, fastest, lowest
 
 Budget = int | Literal["min"]
@@ -21,6 +22,8 @@ Budget = int | Literal["min"]
 FORMS = 'give bytes, a size such as "8GB", "7.5 GiB" or "512mb", or "min"'
 SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+)(e[+]?\d{1,2})?\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
 MOST_SHARES = 6
+# No step trains in so few bytes, but a card has so many gigabytes.
+LARGEST_WITHOUT_UNIT = 1024
 
 
 def parse_budget(value: object) -> Budget | None:
@@ -43,13 +46,20 @@ def parse_budget(value: object) -> Budget | None:
             size = Fraction(digits.replace("_", "") + exponent) * unit
     elif isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
         size = Fraction(float(value))
+    has_unit = isinstance(value, str) and text[-1:].isalpha()
+    if size is not None and 0 < size <= LARGEST_WITHOUT_UNIT and not has_unit:
+        raise FxPassesError(
+            f"memory_budget={value!r} is in bytes, so a unit is probably missing: did you mean "
+            f'"{float(size):g}GB" or "{float(size):g}MB"? '
+            f'For so few bytes, write "{math.ceil(size)}B"'
+        )
     if size is None or size < 1:
         raise FxPassesError(f"memory_budget cannot be {value!r}; {FORMS}")
     return math.floor(size)
 
 
-def within(stops: tuple[Stop, ...], budget: Budget) -> Schedule | None:
-    return fastest(stops, lowest(stops).peak if budget == "min" else budget)
+def within(stops: tuple[Stop, ...], budget: Budget, retains: bool = False) -> Schedule | None:
+    return fastest(stops, lowest(stops, retains).peak if budget == "min" else budget, retains)
 
 
 def format_bytes(count: int) -> str:
@@ -60,13 +70,17 @@ def format_bytes(count: int) -> str:
 
 
 def refusal(agenda: Agenda, least: Schedule, budget: Budget) -> str:
-    earlier = len(agenda.calls) - 1
-    waiting = f", with {earlier} earlier call(s) that wait for backward," if earlier else ""
+    earlier = sum(not isinstance(call, EagerCall) for call in agenda.calls) - 1
+    waiting = f", with {earlier} earlier call(s) that wait for backward," if earlier > 0 else ""
+    if agenda.outlook.retains or agenda.outlook.earlier_gradients:
+        waiting = ", with a backward that has retain_graph=True,"
     lines = [
         f"memory_budget={budget} ({format_bytes(int(budget))}) cannot be met: this step{waiting} "
         f"needs at least memory_budget={least.peak} ({format_bytes(least.peak)}). At that peak:"
     ]
     lines += [f"{format_bytes(size):>12}  {text}" for text, size in make_up(agenda, least)]
+    if any(call.made() for call in agenda.calls):
+        lines.append("No plan shrinks eager code. TORCH_LOGS=graph_breaks tells why it is eager.")
     return "\n".join(lines)
 
 
@@ -78,6 +92,11 @@ def make_up(agenda: Agenda, schedule: Schedule) -> list[tuple[str, int]]:
         sizes[text := _described(share)] += share.nbytes
         counts[text] += 1
     rows = [(f"{counts[text]} x {text}", size) for text, size in sizes.most_common(MOST_SHARES)]
+    eager = sum((call.bytes_by_line() for call in agenda.running_at_peak(schedule)), Counter[str]())
+    rows += [
+        (f"left eager by torch.compile, {line}", n) for line, n in eager.most_common(MOST_SHARES)
+    ]
+    rows = sorted(rows, key=lambda row: -row[1])[:MOST_SHARES]
     rest = schedule.peak - sum(size for _, size in rows)
     return [*rows, ("smaller tensors, and a margin", rest)] if rest > 0 else rows
 

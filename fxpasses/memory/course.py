@@ -12,6 +12,7 @@ from .. import _torch
 from ..graph.nodes import outputs, tensor_of, value_of
 from ..graph.segments import Segment
 from ..graph.storage import tensors_in
+from .data_sizes import DataSizes
 from .device import allocated
 from .handover import bytes_of
 from .levels import Menu
@@ -76,7 +77,11 @@ class Course:
         ]
         devices = (value_of(port.node).device for port in self.inputs)
         self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
-        self._symbols = _places_of_symbols(inputs)
+        self._places = _places_of_symbols(inputs)
+        from_data = DataSizes(segments)
+        self._told, self.unbounded = from_data.told, from_data.unbounded
+        self._examples = from_data.examples
+        self._symbols = [*self._places, *self._examples]
         # For each segment, from an output of the one before to its places among what is saved.
         self.remade = [self._remade(i) for i in range(len(segments))]
         self.sized = functools.lru_cache(maxsize=1024)(self._sized)
@@ -92,9 +97,20 @@ class Course:
         return bool(changes)
 
     def sizes_of(self, args: Sequence[Any]) -> tuple[int, ...]:
-        places = self._symbols.values()
+        """One that depends on data counts at the most that it can be."""
+        places = self._places.values()
         sizes = (args[i] if dim is None else args[i].size(dim) for i, dim in places)
-        return tuple(map(_torch.sizes.example_size, sizes))
+        return (*map(_torch.sizes.example_size, sizes), *self._examples.values())
+
+    def before_told(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        """With the least for each size that will be told before anything else is made of it."""
+        return (*sizes[: len(self._places)], *[1] * len(self._examples))
+
+    def once_told(
+        self, sizes: tuple[int, ...], segment: int, told: Sequence[int]
+    ) -> tuple[int, ...]:
+        known = dict(zip(self._told[segment], told, strict=True))
+        return tuple(known.get(*pair) for pair in zip(self._symbols, sizes, strict=True))
 
     def assuming(self, sizes: tuple[int, ...]) -> Any:
         return _torch.sizes.assuming(dict(zip(self._symbols, sizes, strict=True)))

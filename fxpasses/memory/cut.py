@@ -10,6 +10,7 @@ class Costs(NamedTuple):
     save: int | None
     compute: int | None
     operands: Sequence[Hashable] = ()  # What backward needs in turn if it computes the value.
+    tied: Sequence[Hashable] = ()  # What it must then compute too, if it reads that at all.
 
 
 class Cut(NamedTuple):
@@ -33,10 +34,12 @@ def cheapest_cut(needed: Iterable[Hashable], costs_of: Callable[[Any], Costs]) -
     values = list(costs)
     entry = {value: 2 * i for i, value in enumerate(values)}
     inner: networkx.DiGraph[int] = networkx.DiGraph()
-    for value, (save, compute, operands) in costs.items():
+    for value, (save, compute, operands, tied) in costs.items():
         inner.add_edge(entry[value], entry[value] + 1, **_capacity(save))
         for operand in operands if compute is not None else ():
             inner.add_edge(entry[operand] + 1, entry[value])
+        for other in filter(entry.__contains__, tied):
+            inner.add_edge(entry[other], entry[value])
     in_backward: set[int] = set()
     # Solving each connected part alone keeps the time about linear in the graph's depth.
     for part in networkx.weakly_connected_components(inner):

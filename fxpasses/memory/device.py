@@ -33,6 +33,8 @@ class Constants:
     # Whether dropout's mask is packed as it is drawn. On a GPU that would take the drawing out of
     # its kernel: a float32 for each element would be written, and the numbers would not be stock's.
     packs_masks_as_drawn: bool
+    # Whether one seed gives the same numbers in any kernel. Triton's depend on the kernel's shape.
+    draws_alike_twice: bool
 
     # Inductor stores an expression that has more operations or reads than these.
     most_inlined_operations: int
@@ -59,6 +61,7 @@ CPU = Constants(
     smallest_segment_bytes=2 * MIB,
     vector_length=16,
     packs_masks_as_drawn=True,
+    draws_alike_twice=True,
     most_inlined_operations=50,
     most_inlined_reads=12,
     stores_transcendentals=True,
@@ -74,6 +77,7 @@ GPU = replace(
     multiplications_per_byte=50,
     smallest_segment_bytes=32 * MIB,
     packs_masks_as_drawn=False,
+    draws_alike_twice=False,
     most_inlined_operations=30,
     most_inlined_reads=8,
     stores_transcendentals=False,

@@ -110,7 +110,7 @@ class Menu:
     # The name of each one's storage. The first is the ticket. With none, there is no backward.
     saved: Sequence[str] = ()
     # By their indices among the traced graph's: the inputs with their places, and the outputs.
-    # A view of an input has the place -1.
+    # One that must not be made again, such as a view of an input, has the place -1.
     saved_inputs: dict[int, list[int]] = field(default_factory=dict)
     saved_outputs: frozenset[int] = frozenset()
     remaking: Remaking | None = None

@@ -9,18 +9,26 @@ from collections.abc import Collection, Iterable
 from torch.fx import Graph, Node
 
 from ..graph.halves import is_tangent, mutated_inputs
-from ..graph.nodes import CASTS, data_operands, outputs, tensor_of
+from ..graph.nodes import CASTS, data_operands, nbytes, outputs, tensor_of, value_of
 from ..graph.storage import is_view, readers_of, view_root
 from .costs import factors_of
 from .stock import Stock
+
+# A float32 weight of this size has a cast of 64 KiB.
+LARGEST_COPIED_BYTES = 128 * 1024
+
+
+def may_cast_again(weight: object) -> bool:
+    """Under a budget. A small weight's cast is saved, which survives any write to the weight."""
+    tensor = tensor_of(weight)
+    return tensor is not None and nbytes(tensor) > LARGEST_COPIED_BYTES
 
 
 class Ownership:
     """An operator may read the caller's memory in backward only where stock's backward does.
 
-    The one exception is the cast of a parameter for a matmul or a convolution, since eager mode
-    keeps that parameter whenever autocast is off. `own` are the inputs and outputs that only pass
-    between segments.
+    The one exception is the cast, for a matmul or a convolution, of a large one of `parameters`.
+    Only a budget names any. `own` are the inputs and outputs that only pass between segments.
     """
 
     def __init__(
@@ -28,7 +36,7 @@ class Ownership:
     ) -> None:
         self._stock = stock
         self._mutated = mutated_inputs(graph)
-        self._parameters = set(parameters)
+        self._parameters = {node for node in parameters if may_cast_again(value_of(node))}
         results = (node for node in outputs(graph)[: stock.num_outputs] if isinstance(node, Node))
         self._own = set(map(view_root, own))
         self._outputs = {view_root(node) for node in results} - self._own
@@ -59,7 +67,7 @@ class Ownership:
         return node in self._outputs and node.name in self._stock.in_backward
 
     def must_save(self, node: Node) -> bool:
-        """Whether `node` is an output that stock saves, which makes a second derivative raise."""
+        """Whether `node` is an output that stock saves, and so the caller may not write to."""
         return node in self._outputs and node.name in self._stock.saved
 
     def is_weights_cast(self, node: Node) -> bool:

@@ -1,14 +1,13 @@
 """What a step saves, packs and rebuilds, and in which order."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
 from ..graph.halves import forward_nodes, gradient_nodes, inputs_at
 from ..graph.nodes import data_operands, outputs, tensor_of
 from ..graph.segments import Boundary
-from ..graph.storage import view_root
 from .costs import cheap_nodes
 from .ownership import Ownership
 from .packing import Encoding, encoding_of
@@ -59,7 +58,6 @@ class Plan:
     packed: Mapping[Node, Encoding]  # Those of `saved` that fit in fewer bits.
     order: tuple[Node, ...]  # Backward's steps. A rebuilt one comes just before it is first needed.
     waits: Mapping[Node, Node]  # A step, and the one that has to finish before its result is read.
-    witness: Node | None = None  # A weight that is saved though no step reads it.
 
     @property
     def rebuilt(self) -> list[Node]:
@@ -103,18 +101,6 @@ def plan_for(
         add([step])
     packed = {node: encoding for node in saved if (encoding := encoding_of(node))}
     return Plan(joint, tuple(saved), copied, packed, tuple(order), waits)
-
-
-def with_witness(plan: Plan, stock: Stock) -> Plan:
-    """AOTAutograd refuses a second derivative only through a saved tensor that takes a gradient.
-
-    So a plan that has none keeps one of the trained weights that stock saves.
-    """
-    joint = plan.joint
-    if not {*map(view_root, plan.saved)}.isdisjoint([*joint.trained, *joint.outputs]):
-        return plan
-    weights = (n for n in joint.trained if n in joint.weights and n.name in stock.saved)
-    return replace(plan, witness=next(weights, None))
 
 
 def stocks_plan(joint: Joint, stock: Stock) -> Plan:

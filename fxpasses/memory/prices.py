@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from ..graph.halves import is_to_be_rebuilt
 from ..graph.nodes import data_operands, nbytes, tensor_of, value_of
+from ..graph.rounding import exact_sources, is_sensitive, ties_of
 from ..graph.storage import is_view, view_root
 from .costs import bytes_passed_over
 from .cut import Costs
@@ -15,6 +16,7 @@ from .device import constants_of
 from .ownership import Ownership
 from .packing import packed_bytes
 from .plan import Joint
+from .stock import Stock
 
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, type(None))
 
@@ -24,18 +26,29 @@ class PrivateCopy(NamedTuple):
 
 
 class Prices:
-    def __init__(self, joint: Joint, ownership: Ownership) -> None:
+    def __init__(self, joint: Joint, ownership: Ownership, stock: Stock) -> None:
         self._joint, self._ownership = joint, ownership
+
+        def is_stocks(node: Node, statistics: object = None) -> bool:
+            return node.name in stock.in_backward or is_to_be_rebuilt(node)
+
+        early = {node for node in joint.graph.nodes if node not in joint.backward}
+        self.ties = ties_of(joint.graph, early, is_stocks)
+        sensitive = filter(is_sensitive, joint.backward)
+        operands = (operand for node in sensitive for operand in node.all_input_nodes)
+        self._as_in_forward = {*exact_sources(operands, is_stocks)} & joint.forward
         self._per_byte = constants_of(joint.graph).bytes_rebuilt_per_byte_saved
         self.unknown: list[Node] = []  # Those whose value is of a kind that has no price.
-        operands = [operand for node in joint.backward for operand in self._operands(node)]
-        self.needed = [v for v in (*operands, *joint.gradients) if v not in joint.backward]
+        read = [operand for node in joint.backward for operand in self._operands(node)]
+        self.needed = [v for v in (*read, *joint.gradients) if v not in joint.backward]
 
     def __call__(self, value: Node | PrivateCopy) -> Costs:
         if isinstance(value, PrivateCopy):
             return Costs(self._per_byte * nbytes(value_of(value.original)) + 1, None)
         save, compute = self._of_node(value)
-        return Costs(save, compute, () if compute is None else self._operands(value))
+        if compute is None:
+            return Costs(save, None)
+        return Costs(save, compute, self._operands(value), self.ties.get(value, ()))
 
     def _of_node(self, node: Node) -> tuple[int | None, int | None]:
         joint, value, policy = self._joint, value_of(node), node.meta.get("recompute")
@@ -56,7 +69,7 @@ class Prices:
         if is_view(node):
             return (None, 0) if policy is None else (self._saving(view_root(node)), None)
         save = None if is_tuple else self._saving(node)
-        if policy is not None:
+        if policy is not None or is_sensitive(node) or node in self._as_in_forward:
             return save, None
         if node not in joint.forward or node.target is operator.getitem:
             return save, 0

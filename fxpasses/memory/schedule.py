@@ -17,6 +17,7 @@ LONGEST_GROUP = 8
 # Partial plans that hold within this share of each other count as one.
 GRAIN = 1 / 256
 POINTS_OF_A_CURVE = 8
+MOST_CAPS = 12
 
 
 class Option(NamedTuple):
@@ -56,6 +57,12 @@ class Schedule(NamedTuple):
     def peak(self) -> int:
         return max(self.forward + self.backward, default=0)
 
+    @property
+    def peak_at(self) -> tuple[bool, int]:
+        """Whether it is in forward, and the segment."""
+        is_forward = self.peak not in self.backward
+        return is_forward, (self.forward if is_forward else self.backward).index(self.peak)
+
 
 # The bytes held, the rank, and a trail: the one before it, the last pick and that pick's two peaks.
 # The rank is the time and the peak, in either order. Plain tuples keep the search quick.
@@ -63,17 +70,44 @@ _Partial = tuple[int, tuple[int, int], Any]
 
 
 @functools.lru_cache(maxsize=4096)
-def fastest(stops: tuple[Stop, ...], limit: int) -> Schedule | None:
-    """None if nothing fits. Of equally fast schedules it takes the lowest."""
-    found = _search(stops, limit, by_time=True)
-    return found or (lowest(stops) if lowest(stops).peak <= limit else None)
+def fastest(stops: tuple[Stop, ...], limit: int, retains: bool = False) -> Schedule | None:
+    """None if nothing fits. Of equally fast schedules it takes the lowest.
+
+    With `retains`, it is for a backward that frees nothing which was saved.
+    """
+    found = (_search(stops, limit, cap, by_time=True) for cap in _caps(stops, retains))
+    best = min(filter(None, found), key=lambda each: (each.time, each.peak), default=None)
+    return best or (lowest(stops, retains) if lowest(stops, retains).peak <= limit else None)
 
 
 @functools.lru_cache(maxsize=1024)
-def lowest(stops: tuple[Stop, ...]) -> Schedule:
-    found = _search(stops, math.inf, by_time=False)
-    assert found is not None
-    return found
+def lowest(stops: tuple[Stop, ...], retains: bool = False) -> Schedule:
+    found = (_search(stops, math.inf, cap, by_time=False) for cap in _caps(stops, retains))
+    return min(filter(None, found), key=lambda each: (each.peak, each.time))
+
+
+def _caps(stops: tuple[Stop, ...], retains: bool) -> list[int | None]:
+    """A backward that retains the graph peaks at all that is held, and one segment's bytes more.
+
+    A cap on the latter leaves a search that again knows only what earlier segments hold.
+    """
+    if not retains:
+        return [None]
+    by_stop = [
+        [
+            _beyond_held(stop, *move)
+            for dropped in range(min(index, LONGEST_GROUP) + 1)
+            for move in _moves(stops, index, dropped)
+        ]
+        for index, stop in enumerate(stops)
+    ]
+    least = max(map(min, by_stop))
+    caps = sorted({extra for extras in by_stop for extra in extras if extra >= least})
+    return [*dict.fromkeys([*caps[:: -(-len(caps) // MOST_CAPS)], caps[-1]])]
+
+
+def _beyond_held(stop: Stop, pick: Pick, move: Option) -> int:
+    return move.backward - move.held + stop.options[pick.level].held
 
 
 def tradeoffs(stops: tuple[Stop, ...]) -> list[Schedule]:
@@ -89,14 +123,21 @@ def tradeoffs(stops: tuple[Stop, ...]) -> list[Schedule]:
     return found
 
 
-def _search(stops: tuple[Stop, ...], limit: float, *, by_time: bool) -> Schedule | None:
+def _search(
+    stops: tuple[Stop, ...], limit: float, cap: int | None, *, by_time: bool
+) -> Schedule | None:
     grain = GRAIN * sum(stop.options[0].held + stop.input_bytes for stop in stops)
     # By how many segments in a row have dropped their input.
     fronts: dict[int, list[_Partial]] = {0: [(0, (0, 0), None)]}
     for index in range(len(stops)):
         reached: dict[int, list[_Partial]] = defaultdict(list)
         for dropped, front in fronts.items():
-            for pick, (adds, forward, backward, takes) in _moves(stops, index, dropped):
+            for pick, move in _moves(stops, index, dropped):
+                adds, forward, backward, takes = move
+                if cap is not None:
+                    if _beyond_held(stops[index], pick, move) > cap:
+                        continue
+                    backward = adds + cap
                 need, into = max(forward, backward), reached[(dropped + 1) * pick.drops_input]
                 for held, (first, second), trail in front:
                     if (top := held + need) > limit:

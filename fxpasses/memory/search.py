@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from .. import _torch
 from ..graph.nodes import nbytes, tensor_of, value_of
+from ..graph.rounding import Ties
 from ..graph.storage import readers_of, view_root
 from .costs import MATMULS, packet_of
 from .live_bytes import NEGLIGIBLE_BYTES, Estimate, estimate
@@ -27,7 +28,7 @@ class _Choice(NamedTuple):
 
 
 def with_lower_peak(
-    joint: Joint, rebuilt: frozenset[Node], ownership: Ownership, limit: Estimate
+    joint: Joint, rebuilt: frozenset[Node], ownership: Ownership, limit: Estimate, ties: Ties
 ) -> tuple[Plan, Estimate]:
     """Make the change that gains most, until none pays. While over `limit`, any gain pays."""
 
@@ -35,10 +36,12 @@ def with_lower_peak(
         plan = plan_for(joint, choice.rebuilt, ownership, choice.waits)
         return choice, plan, estimate(planned_step(plan))
 
+    tied = rebuilt & {statistic for node in rebuilt for statistic in ties.get(node, ())}
     choice, plan, best = judged(_Choice(rebuilt, {}))
     for _ in range(MOST_CHANGES):
         is_over = best.exceeds(limit)
-        trials = [judged(other) for other in _changes(choice, best, joint, ownership, is_over)]
+        changes = _changes(choice, best, joint, ownership, is_over)
+        trials = [judged(other) for other in changes if other.rebuilt >= tied]
         paying = [t for t in trials if t[2].peak + (0 if is_over else t[0].price) < best.peak]
         if not paying:
             break

@@ -32,11 +32,9 @@ def tag_for_partitioner(plan: Plan) -> None:
         save_private_copy(node, readers)
     for node, first in plan.waits.items():
         _make_wait(node, first)
-    if plan.witness is not None:
-        keep_witness(plan.witness)
 
 
-def keep_witness(node: Node) -> None:
+def keep_saved(node: Node) -> None:
     """Have an input saved though backward does not read it."""
     _require(node, "must_be_in_backward", after=node.graph.find_nodes(op="placeholder")[-1])
 

@@ -8,10 +8,11 @@ from .. import _torch
 from ..graph.listing import operation_name
 from ..graph.meta import WHY_SAVED
 from ..graph.nodes import tensor_of
+from ..graph.rounding import is_sensitive
 from ..graph.storage import is_view, readers_of
 from ..memory.cut import cheapest_cut
 from ..memory.live_bytes import estimate
-from ..memory.plan import Joint, stocks_plan, with_witness
+from ..memory.plan import Joint, stocks_plan
 from ..memory.prices import Prices
 from ..memory.search import with_lower_peak
 from ..memory.step import planned_step
@@ -31,6 +32,7 @@ class RecomputeCheapActivations(JointPass):
     5. A repeated operator reads the caller's memory only as `Ownership` allows, or a private copy.
     6. A tensor is saved after all if the chain that rebuilds it would raise the peak by more.
     7. At the peak a weight's gradient goes before its input's, to free what was rebuilt for it.
+    8. A choice that rounding could change is saved. Scores are rebuilt only with their statistics.
 
     The user's own checkpoint tags stand. It declines when its plan would peak higher than stock's,
     and when the user has set a memory budget or a partitioner.
@@ -46,7 +48,7 @@ class RecomputeCheapActivations(JointPass):
             return False
         _torch.partitioner.prepare_for_partition(graph_module)
         joint, ownership = context.joint(graph_module), context.ownership(graph_module)
-        prices = Prices(joint, ownership)
+        prices = Prices(joint, ownership, context.stock)
         cut = cheapest_cut(prices.needed, prices)
         if cut is None:
             reason = "backward needs a value that can be neither saved nor rebuilt"
@@ -54,7 +56,7 @@ class RecomputeCheapActivations(JointPass):
             return False
         stock = stocks_plan(joint, context.stock)
         limit, is_stock_unsafe = estimate(planned_step(stock)), ownership.is_misread_by(stock.order)
-        plan, live = with_lower_peak(joint, frozenset(cut.computed), ownership, limit)
+        plan, live = with_lower_peak(joint, frozenset(cut.computed), ownership, limit, prices.ties)
         if live.exceeds(limit) and not is_stock_unsafe:
             self.remark(None, "rebuilding would raise the peak", applied=False)
             return False
@@ -76,7 +78,7 @@ class RecomputeCheapActivations(JointPass):
                 self.remark(node, REBUILT)
         for node in plan.waits.values():
             self.remark(node, "the weight's gradient is taken first, which lowers the peak")
-        tag_for_partitioner(with_witness(plan, context.stock))
+        tag_for_partitioner(plan)
         return True
 
 
@@ -84,6 +86,8 @@ def _why_saved(node: Node, joint: Joint, is_cheapest: bool) -> str:
     maker = node.all_input_nodes[0] if node.target is operator.getitem else node
     if "recompute" in node.meta:
         return "your checkpoint policy saves it"
+    if is_sensitive(maker):
+        return "a choice, which rounding could change if backward made it again"
     if not is_cheapest:
         return "rebuilding it would raise the peak"
     if maker in joint.cheap or maker not in joint.forward:

@@ -17,12 +17,14 @@ aten = torch.ops.aten
 class SaveOriginalWeights(JointPass):
     """Have backward convert a weight again, since the original stays alive anyway.
 
-    1. A parameter's cast for a matmul or a convolution, as autocast makes, is repeated in backward.
+    1. Under a budget, the cast of a large parameter for a matmul or a convolution, as autocast
+       makes, is repeated in backward.
     2. A convolution's operand that is an input of the graph is saved as it came, as in eager mode,
        and not as the channels-last copy that Inductor made of it.
 
-    It leaves the cast of a buffer, or of a parameter that the graph writes to. It also leaves a
-    cast that a checkpoint policy covers, and one that moves between devices.
+    With no budget it leaves every cast, since eager mode lets a weight change once it is cast. It
+    always leaves the cast of a buffer or of a parameter that the graph writes to, one that a
+    checkpoint policy covers, and one that moves between devices.
     """
 
     def applies(self, graph_module: GraphModule, context: JointContext) -> bool:

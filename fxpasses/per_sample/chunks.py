@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from .. import _torch
-from ..backend import default_backend
+from .. import _torch, backend
 from ..backend.garbage_collection import collecting_rarely
 from ..graph.listing import operation_name
 from ..graph.meta import KEEP_FACTORS
@@ -64,7 +63,7 @@ def build_kernel(
     function.graph.eliminate_dead_code()
     function.recompile()
     if compiler == "inductor":
-        function = torch.compile(function, backend=default_backend, dynamic=False)
+        function = torch.compile(function, backend=backend.default_backend, dynamic=False)
 
     def kernel(subject: Subject, _: Form, chunk: Sequence[Tensor], extras: Sequence[Tensor]) -> Any:
         # The trace has every cast that autocast made.

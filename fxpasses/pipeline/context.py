@@ -64,6 +64,7 @@ class JointContext(Context):
     stock: Stock | None = None  # Given whenever the graph is about to be partitioned.
     has_own_partitioner: bool = False
     boundary: Boundary = field(default_factory=Boundary)
+    has_budget: bool = False
     seeds_read: int | None = None  # From the segment's input of seeds.
 
     def will_partition(self, graph_module: GraphModule) -> bool:
@@ -84,7 +85,7 @@ class JointContext(Context):
     def ownership(self, graph_module: GraphModule) -> Ownership:
         """What backward may read in a graph that `will_partition`."""
         assert self.stock is not None
-        parameters = self._inputs(graph_module, self.parameter_indices)
+        parameters = self._inputs(graph_module, self.parameter_indices if self.has_budget else ())
         graph, boundary = graph_module.graph, self.boundary
         given = inputs_at(graph, [*boundary.own_inputs, boundary.seeds])
         return Ownership(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..memory.agenda import Agenda
 from ..memory.budget import Budget, make_up, within
 from ..memory.course import Course
+from ..memory.eager_call import EagerCall
 from ..memory.schedule import Pick, Schedule, lowest, tradeoffs
 from ..report import GraphReport, SavedTensor, Share, StepPlan, Timeline, Tradeoff
 from ..report.data import KEPT
@@ -31,7 +32,8 @@ class Journal:
         self._graphs.append(record)
 
     def was_planned(self, agenda: Agenda, budget: Budget) -> None:
-        if agenda.calls[-1].course in self._courses:  # A backend that only logs adds none.
+        # A backend that only logs adds none.
+        if any(call.course in self._courses for call in agenda.calls):
             self._latest = agenda, budget
 
     def graphs(self) -> list[GraphReport]:
@@ -46,7 +48,7 @@ class Journal:
         for course in picks.keys() & self._courses.keys():
             index, saved = self._courses[course]
             graphs[index] = _without(graphs[index], _dropped(course, picks[course], saved))
-        last, _ = self._courses[agenda.calls[-1].course]
+        *_, last = (self._courses[c.course][0] for c in agenda.calls if c.course in self._courses)
         plan = _plan(agenda, schedule, budget, tradeoffs(stops))
         graphs[last] = dataclasses.replace(graphs[last], plan=plan)
         return graphs
@@ -106,4 +108,5 @@ def _means(agenda: Agenda, schedule: Schedule) -> str:
         counts["in chunks"] += level.is_chunked
         counts["with the input made again"] += pick.drops_input
     used = ", ".join(f"{count} {text}" for text, count in counts.items() if count)
-    return f"Of {len(schedule.picks)} segment(s): {used or 'none repeats more than it must'}."
+    total = sum(not isinstance(call, EagerCall) for call, _ in agenda.places)
+    return f"Of {total} segment(s): {used or 'none repeats more than it must'}."

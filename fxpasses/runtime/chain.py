@@ -1,6 +1,8 @@
 """Running a graph's compiled segments, one after another."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ class Link(NamedTuple):
     constant: Sequence[int]  # The outputs that later segments were compiled to give no gradient.
     finished: Sequence[int]  # What no later segment reads.
     seeds: tuple[torch.device, int] | None  # How many it reads, if it takes any.
+    told: Sequence[int]  # The outputs that are sizes which depend on data.
 
 
 @dataclass
@@ -31,14 +34,11 @@ class Chain:
     def __call__(self, *args: Any) -> list[Any]:
         values: dict[int | None, Any] = {None: None, **dict(enumerate(args))}
         unused: dict[torch.device, torch.Tensor] = {}
-        refusal = _SecondDerivativeRefusal(args)
-        for link in self.links:
+        for index, link in enumerate(self.links):
             given = [values[slot] for slot in link.inputs]
             if link.seeds is not None:
                 given.append(self._next_seeds(*link.seeds, unused))
             values.update(zip(link.outputs, link.function(*given), strict=True))
-            for node in {getattr(values[slot], "grad_fn", None) for slot in link.outputs} - {None}:
-                node.register_prehook(refusal)  # type: ignore[union-attr]
             if any(values[slot].requires_grad for slot in link.constant):
                 raise FxPassesError(
                     "Dynamo traced a tensor as taking no gradient, but it takes one. "
@@ -46,6 +46,8 @@ class Chain:
                 )
             for slot in link.finished:
                 del values[slot]
+            if link.told and (on_sizes := _on_sizes.get()) is not None:
+                on_sizes(index, [values[slot] for slot in link.told])
         return [values[slot] for slot in self.results]
 
     def _next_seeds(
@@ -63,25 +65,15 @@ class Chain:
         return seeds
 
 
-class _SecondDerivativeRefusal:
-    """AOTAutograd refuses one only if backward reads a tensor that leads to a gradient.
-
-    The whole graph might have saved such an input where no segment does. So under `create_graph`
-    this hook makes a segment's incoming gradients depend on the graph's inputs.
-    """
-
-    def __init__(self, inputs: Sequence[Any]) -> None:
-        plain = (torch.Tensor, torch.nn.Parameter)
-        trained = (t for t in inputs if type(t) in plain and t.requires_grad)
-        self._anchors = [t if t.is_leaf else _zero_from(t) for t in trained]
-
-    def __call__(self, gradients: Sequence[Any]) -> tuple[Any, ...] | None:
-        if not torch.is_grad_enabled():
-            return None
-        zero = sum(_zero_from(anchor).real.cpu() for anchor in self._anchors)
-        return tuple(each if each is None else (each + zero).to(each.dtype) for each in gradients)
+OnSizes = Callable[[int, Sequence[int]], None]
+_on_sizes = contextvars.ContextVar[OnSizes | None]("fxpasses_on_sizes", default=None)
 
 
-def _zero_from(tensor: torch.Tensor) -> torch.Tensor:
-    """It leads to `tensor`, but does not hold its memory."""
-    return tensor.as_strided((0,), (1,)).sum()
+@contextlib.contextmanager
+def hearing_sizes(on_sizes: OnSizes) -> Iterator[None]:
+    """It gets a segment's index and the sizes that it told, before the next segment runs."""
+    token = _on_sizes.set(on_sizes)
+    try:
+        yield
+    finally:
+        _on_sizes.reset(token)

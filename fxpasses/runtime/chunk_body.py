@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..graph.rounding import round_before_ties
 
 Body = Callable[..., object]
 
@@ -89,7 +90,8 @@ def compiled_body(program: Program) -> Body:
         known = forms.setdefault(tuple(map(_form, args, varying)), [])
         code = next((code for code in known if code.accepts(args[0].shape)), None)
         if code is None:
-            code = _torch.inductor.compile_writing(uncompiled_body(program), args, varying)
+            body = uncompiled_body(program)
+            code = _torch.inductor.compile_writing(body, args, varying, round_before_ties)
             known.append(code)
         return code.run(*args)
 

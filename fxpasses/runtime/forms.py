@@ -7,13 +7,14 @@ its memory is free at once. Backward then finds its level on the ticket, which i
 import contextlib
 import contextvars
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch.utils.weak import TensorWeakRef
 
+from .. import _torch
 from ..memory.levels import Menu
 from ..memory.schedule import Pick
 
@@ -30,16 +31,27 @@ class Forms(Protocol):
     def remaking(self) -> Code: ...
 
 
+class Keeper(Protocol):
+    """The ledger of the step."""
+
+    lock: Any
+
+    def backward_starts(self) -> None: ...
+    def outlive_backward(self, gradients: Iterable[Any]) -> None: ...
+
+
 @dataclass(eq=False)
 class Visit:
     """One run of one segment. Its ticket keeps it alive while autograd holds what it saved."""
 
-    pick: Pick
-    is_lean: bool  # Whether forward itself has to leave out what is dropped.
+    keeper: Keeper
     remade: Mapping[int, Sequence[int]]  # As in `Course`.
     earlier: "weakref.ref[Visit] | None"
+    pick: Pick = field(default_factory=Pick)
+    is_lean: bool = False  # Whether forward itself has to leave out what is dropped.
     forms: Forms | None = None  # Until forward has run.
     _saved: list[Any] = field(default_factory=list)
+    _versions: list[int] = field(default_factory=list)  # Of what its outputs are made again from.
     _lacks_input: bool = False
 
     def take(self, pick: Pick) -> None:
@@ -65,6 +77,7 @@ class Visit:
             for i, value in enumerate(saved)
         ]
         self._saved = [TensorWeakRef(value) if torch.is_tensor(value) else value for value in saved]
+        self._versions = _versions([saved[place] for place in read])
         self.take(self.pick)
         return saved
 
@@ -80,7 +93,13 @@ class Visit:
         earlier.restore_input()
         remaking = earlier.forms.menu.remaking
         assert remaking is not None
-        values = earlier.forms.remaking()([_alive(earlier._saved[i]) for i in remaking.places])
+        given = [_alive(earlier._saved[place]) for place in remaking.places]
+        if _versions(given) != earlier._versions:  # Autograd checks only the segments that it runs.
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: backward runs an earlier segment again to meet memory_budget"
+            )
+        values = earlier.forms.remaking()(given)
         for output, value in zip(remaking.outputs, values, strict=True):
             for place in self.remade.get(output, ()):
                 _alive(self._saved[place]).data = value
@@ -89,6 +108,10 @@ class Visit:
     def _drop(self, place: int) -> None:
         if (tensor := _alive(self._saved[place])) is not None:
             tensor.data = tensor.new_empty(0)
+
+
+def _versions(values: Sequence[Any]) -> list[int]:
+    return [_torch.tensors.version_of(value) for value in values if torch.is_tensor(value)]
 
 
 def _alive(value: Any) -> Any:
@@ -123,5 +146,11 @@ def run_backward(forms: Forms, ticket: int, inputs: list[Any]) -> Any:
     visit = getattr(inputs[ticket], "fxpasses_visit", None)
     if visit is None:
         return forms.backward(0)(inputs)
-    visit.restore_input()
-    return forms.backward(visit.pick.level)(inputs)
+    with visit.keeper.lock:
+        visit.keeper.backward_starts()
+        visit.restore_input()
+        gradients = forms.backward(visit.pick.level)(inputs)
+        if _torch.tracing.backward_retains_graph():
+            visit.take(visit.pick)  # The input that was made again would stay too.
+            visit.keeper.outlive_backward(gradients)
+        return gradients

@@ -1,100 +1,197 @@
 """Holding a budget over a step, however many graphs it calls.
 
-No step is foreseen. Before each graph runs, all that waits for backward is planned anew together
-with it, and earlier graphs drop what the new plan no longer keeps.
+No step is foreseen. Whenever more is known, all that waits for backward is planned anew, and
+earlier graphs drop what the new plan no longer keeps. That is before each graph runs, once a size
+that depends on data is known, when eager code needs room, and when a backward starts.
 """
 
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from .. import _torch
 from ..errors import MemoryBudgetError
-from ..memory.agenda import Agenda, Call
+from ..memory.agenda import Agenda, Call, Outlook
 from ..memory.budget import Budget, refusal, within
-from ..memory.course import Course
+from ..memory.device import allocated
+from ..memory.eager_call import EagerCall
 from ..memory.schedule import Schedule, lowest
-from .forms import Visit, visiting
+from .forms import Visit
+from .writes import is_plain
+
+OnPlan = Callable[[Agenda, Budget], None]
 
 
-class Ledger:
-    def __init__(self) -> None:
-        self._waiting: list[tuple[Call, list[weakref.ref[Visit]]]] = []
-        self._lock = threading.RLock()
+@dataclass(eq=False)
+class _Entry:
+    call: Call
+    scope: object  # The compiled call that it is a part of.
+    visits: Sequence["weakref.ref[Visit]"] = ()
+    on_plan: OnPlan | None = None
 
-    def admit(self, call: Call, budget: Budget) -> tuple[list[Visit], Agenda] | None:
-        """Make room for the call. None if it is no part of a step with a backward."""
-        with self._lock:
-            self._waiting = [each for each in self._waiting if any(ref() for ref in each[1])]
-            if not (self._waiting or any(menu.num_saved for menu in call.course.menus)):
-                return None
-            agenda, schedule = _planned([*(earlier for earlier, _ in self._waiting), call], budget)
-            *others, (_, call.picks) = agenda.picks_by_call(schedule)
-            for (earlier, picks), (_, refs) in zip(others, self._waiting, strict=True):
-                for ref, old, new in zip(refs, earlier.picks or (), picks, strict=True):
-                    if new != old and (visit := ref()) is not None:
-                        visit.take(new)
-                earlier.picks = picks
-            visits = _visits(call, agenda, schedule)
-            self._waiting.append((call, list(map(weakref.ref, visits))))
-            return visits, agenda
-
-
-def _planned(calls: Sequence[Call], budget: Budget) -> tuple[Agenda, Schedule]:
-    """Code may take more than the model said, so it plans again until its forms are compiled."""
-    while True:
-        agenda = Agenda(calls)
-        fitting = within(agenda.stops, budget)
-        schedule = fitting or lowest(agenda.stops)
-        if not sum(call.course.prepare(picks) for call, picks in agenda.picks_by_call(schedule)):
-            break
-    if fitting is None:
-        raise MemoryBudgetError(refusal(agenda, schedule, budget), schedule.peak)
-    return agenda, schedule
-
-
-def _visits(call: Call, agenda: Agenda, schedule: Schedule) -> list[Visit]:
-    visits: list[Visit] = []
-    count = len(call.sized.stops)
-    halves = zip(agenda.stops[-count:], schedule.forward[-count:], strict=True)
-    for index, (pick, (stop, planned)) in enumerate(zip(call.picks or (), halves, strict=True)):
-        whole = planned - stop.options[pick.level].forward + call.sized.whole_forward[index]
-        has_lean = call.course.menus[index].levels[pick.level].lean_forward is not None
-        earlier = weakref.ref(visits[-1]) if visits else None
-        is_lean = has_lean and whole > schedule.peak
-        visits.append(Visit(pick, is_lean, call.course.remade[index], earlier))
-    return visits
-
-
-# Graphs that are compiled apart share a step if they have the same budget and device.
-_ledgers: dict[tuple[Budget, torch.device], Ledger] = defaultdict(Ledger)
+    @property
+    def waits(self) -> bool:
+        return any(ref() for ref in self.visits)
 
 
 @dataclass
-class WithinBudget:
-    """What runs in place of one of Dynamo's graphs."""
+class _Retained:
+    """What the backwards that retained the graph have left."""
 
-    function: Callable[..., Any]
-    course: Course
-    budget: Budget
-    on_plan: Callable[[Agenda, Budget], None]
+    gradients: list["weakref.ref[torch.UntypedStorage]"] = field(default_factory=list)
+    were_accumulated: bool = False
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        if _torch.dynamo.is_ddp_bucket():  # DDP is trying it on fake tensors.
-            return self.function(*args)
-        call = Call(self.course, args)
-        admitted = _ledgers[self.budget, self.course.device].admit(call, self.budget)
-        if admitted is None:
-            return self.function(*args)
-        visits, agenda = admitted
-        self.on_plan(agenda, self.budget)
-        pairs = zip(visits, self.course.menus, strict=True)
-        with visiting([None if call.is_hooked else v for v, menu in pairs if menu.num_saved]):
-            results = self.function(*args)
-        call.returned(dict(enumerate(results)))
-        return results
+    def nbytes(self) -> int:
+        alive = {id(each): each for ref in self.gradients if (each := ref()) is not None}
+        return sum(allocated(each.nbytes(), each.device) for each in alive.values())
+
+
+class Ledger:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        # A backward on another thread holds it while a segment reads what it saved.
+        self.lock = threading.RLock()
+        self._entries: list[_Entry] = []
+        self._latest: Agenda | None = None
+        self._backwards: set[int] = set()  # Those that have been planned for.
+        self._retained = _Retained()
+        _every_ledger.add(self)
+
+    def waiting(self, scope: object = None) -> list[Call]:
+        """Eager code counts while its compiled call runs, or a graph of that call waits."""
+        with self.lock:
+            scopes = {scope, *(entry.scope for entry in self._entries if entry.waits)}
+            self._entries = [
+                entry
+                for entry in self._entries
+                if (entry.scope in scopes if isinstance(entry.call, EagerCall) else entry.waits)
+            ]
+            if not any(entry.waits for entry in self._entries):
+                self._retained, self._backwards = _Retained(), set()
+            return [entry.call for entry in self._entries]
+
+    def admit(self, call: Call, scope: object, on_plan: OnPlan, *, breaks: bool) -> list[Visit]:
+        """Make room for the call. Nothing is returned if it is no part of a step with a backward.
+
+        What a graph returns at one of Dynamo's `breaks` seldom outlives the compiled call.
+        """
+        with self.lock:
+            if not any(each.has_backward for each in (*self.waiting(scope), call)):
+                return []
+            if call.course.unbounded and self.budget != "min":
+                raise MemoryBudgetError(call.course.unbounded)
+            visits: list[Visit] = []
+            for remade in call.course.remade:
+                visits.append(Visit(self, remade, weakref.ref(visits[-1]) if visits else None))
+            self._entries.append(_Entry(call, scope, [*map(weakref.ref, visits)], on_plan))
+            try:
+                self.plan(holds_outputs=not breaks)
+            except MemoryBudgetError:
+                self._entries.pop()
+                raise
+            return visits
+
+    def add_eager(self, call: EagerCall, scope: object) -> None:
+        with self.lock:
+            self.waiting(scope)
+            self._entries.append(_Entry(call, scope))
+
+    def plan(self, *, holds_outputs: bool = False) -> Schedule:
+        """In forward. Whether the caller does hold the outputs is settled when backward starts."""
+        with self.lock:
+            outlook = Outlook(holds_outputs, earlier_gradients=self._retained.nbytes())
+            hopeful = [replace(outlook, holds_outputs=False)] if holds_outputs else []
+            return self._plan(outlook, *hopeful)
+
+    def backward_starts(self) -> None:
+        """Each segment calls this before its backward. The first call of a backward plans it."""
+        if (task := _torch.tracing.backward_id()) in self._backwards:
+            return
+        calls, accumulates = self.waiting(), _torch.tracing.backward_accumulates()
+        self._backwards.add(task)
+        outlook = Outlook(
+            is_certain=True,
+            retains=_torch.tracing.backward_retains_graph(),
+            earlier_gradients=self._retained.nbytes(),
+            adds_to_those=accumulates and self._retained.were_accumulated,
+        )
+        self._retained.were_accumulated |= accumulates and outlook.retains
+        agenda = Agenda(calls, outlook)
+        if self._latest is not None and agenda.asks_no_more_than(self._latest):
+            self._announce(agenda)
+        else:
+            self._plan(outlook)
+
+    def outlive_backward(self, gradients: Iterable[Any]) -> None:
+        storages = (each.untyped_storage() for each in gradients if is_plain(each))
+        self._retained.gradients += map(weakref.ref, storages)
+
+    def _plan(self, *outlooks: Outlook) -> Schedule:
+        """By the first outlook under which the step fits."""
+        calls, refused = [entry.call for entry in self._entries], []
+        for outlook in outlooks:
+            agenda, schedule, fits = _planned(calls, outlook, self.budget)
+            if fits:
+                self._follow(agenda, schedule)
+                return schedule
+            refused.append((agenda, schedule))
+        agenda, least = refused[0]
+        raise MemoryBudgetError(refusal(agenda, least, self.budget), least.peak)
+
+    def _follow(self, agenda: Agenda, schedule: Schedule) -> None:
+        for entry, (call, picks) in zip(self._entries, agenda.picks_by_call(schedule), strict=True):
+            start = agenda.places.index((call, 0))
+            for index, (ref, pick) in enumerate(zip(entry.visits, picks, strict=False)):
+                if (visit := ref()) is None:
+                    continue
+                if index >= call.ran:
+                    visit.pick, visit.is_lean = pick, agenda.needs_lean(schedule, start + index)
+                elif pick != visit.pick:
+                    visit.take(pick)
+            call.picks = picks
+        self._latest = agenda
+        self._announce(agenda)
+
+    def _announce(self, agenda: Agenda) -> None:
+        on_plan = next((each.on_plan for each in reversed(self._entries) if each.on_plan), None)
+        if on_plan is not None and not (agenda.outlook.retains or agenda.outlook.earlier_gradients):
+            on_plan(agenda, self.budget)
+
+
+def _planned(
+    calls: Sequence[Call], outlook: Outlook, budget: Budget
+) -> tuple[Agenda, Schedule, bool]:
+    """Code may take more than the model said, so it plans again until its forms are compiled."""
+    while True:
+        agenda = Agenda(calls, outlook)
+        fitting = within(agenda.stops, budget, outlook.retains)
+        schedule = fitting or lowest(agenda.stops, outlook.retains)
+        if not sum(call.course.prepare(picks) for call, picks in agenda.picks_by_call(schedule)):
+            return agenda, schedule, fitting is not None
+
+
+_every_ledger: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
+_of_thread = threading.local()
+_last_used: dict[tuple[Budget, torch.device], Ledger] = {}
+
+
+def ledger_for(budget: Budget, device: torch.device) -> Ledger:
+    """Graphs that are compiled apart share a step if they have one thread, budget and device."""
+    own, key = vars(_of_thread).setdefault("ledgers", {}), (budget, device)
+    if key not in own:
+        # A checkpoint runs its forward again on autograd's thread for the device.
+        if _torch.tracing.in_backward() and key in _last_used:
+            return _last_used[key]
+        own[key] = Ledger(budget)
+    _last_used[key] = own[key]
+    return own[key]
+
+
+def waiting_parameters() -> set[int]:
+    """The ids of those that a graph of any step has read."""
+    entries = (entry for ledger in list(_every_ledger) for entry in ledger._entries)
+    return {key for entry in entries if entry.waits for key in entry.call.parameters}

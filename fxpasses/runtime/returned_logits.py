@@ -19,48 +19,32 @@ class ReturnedLogits:
     positions: list[int]  # Of the logits among the outputs.
     weights: list[int]  # Among the inputs.
     copies: int
+    casts: list[int]  # The weights, by their places above, whose casts are the very last outputs.
 
     def __call__(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> list[Any]:
-            results = list(compiled(*args))
-            operands = [*(args[index] for index in self.weights), *results[-self.copies :]]
+            results, weights = list(compiled(*args)), [args[index] for index in self.weights]
             with torch.enable_grad():
+                for place in reversed(self.casts):
+                    weights[place] = _Cast.apply(weights[place], [results.pop()])
+                operands = *weights, *results[-self.copies :]
                 logits = _Attach.apply(self, [results[self.positions[0]]], *operands)
             del results[-self.copies :]
-            _refuse_second_derivatives(results, args)
             return [logits if i in self.positions else result for i, result in enumerate(results)]
 
         return run
 
 
-def _refuse_second_derivatives(results: Sequence[Any], args: Sequence[Any]) -> None:
-    """AOTAutograd refuses one only if its backward is handed a tensor that takes a gradient.
-
-    Under stock the saved logits are that tensor. Here the loss's gradient stands in for them.
-    """
-    with torch.enable_grad():
-        zero = _LinkedZero.apply(*args)
-
-    def link(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or not torch.is_grad_enabled():
-            return None
-        return gradient + zero.to(gradient.dtype)
-
-    for result in results:
-        if isinstance(result, Tensor) and result.grad_fn is not None:
-            result.register_hook(link)
-
-
-class _LinkedZero(torch.autograd.Function):
-    """A zero that autograd takes to depend on `args`, of which it keeps none alive."""
+class _Cast(torch.autograd.Function):
+    """Declares a tensor that was computed without gradients to be the cast of `weight`."""
 
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        return torch.zeros((), device="cpu")
+    def forward(ctx: Any, weight: Tensor, cast: list[Tensor]) -> Tensor:
+        return cast[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return (None,) * len(ctx.needs_input_grad)
+        return gradient, None
 
 
 class _Attach(torch.autograd.Function):

@@ -85,7 +85,7 @@ def measured(function, model, *args):
 
 def least_of(model, *args, **options):
     with pytest.raises(fxpasses.MemoryBudgetError) as refused:
-        within(1, model, **options)(*args)
+        within("1B", model, **options)(*args)
     return refused.value.least_bytes
 
 

@@ -23,10 +23,10 @@ from ...memory.chunking import SHARE
 from ...memory.live_bytes import NEGLIGIBLE_BYTES, estimate, peak_of_inference
 from ...memory.plan import stocks_plan
 from ...memory.step import planned_step
-from ...memory.tags import keep_witness, save_private_copy
+from ...memory.tags import save_private_copy
 from ...pipeline import JointContext, JointPass
 from .early import take_gradients_early
-from .heads import BEYOND_AN_MLP, elements_of, find_heads, wide_from, widens
+from .heads import BEYOND_AN_MLP, find_heads, wide_from, widens
 from .outline import outline
 from .regions import Refusal, Regions
 from .restate import restated
@@ -164,7 +164,3 @@ def _protect_operands(graph_module: GraphModule, context: JointContext) -> None:
         for operand in data_operands(node) if node.name not in context.stock.names else ():
             if not ownership.may_read(node, operand):
                 save_private_copy(operand, [node])
-    # AOTAutograd refuses a second derivative only through a saved input that takes a gradient.
-    saved = [node for node in joint.trained if node.name in context.stock.saved]
-    if saved:
-        keep_witness(min(saved, key=lambda node: 0 if node in joint.weights else elements_of(node)))

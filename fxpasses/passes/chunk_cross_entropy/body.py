@@ -25,10 +25,16 @@ Input = Use | Layout | Node
 
 
 class Body:
-    """A value in it is [rows, width], or has a size of 1 where it is broadcast."""
+    """A value in it is [rows, width], or has a size of 1 where it is broadcast.
 
-    def __init__(self, loop: Loop, regions: Regions) -> None:
+    Each loop rounds the logits in its own way, so it works out their maxima and thresholds anew.
+    Only one that is to go `by_classes`, and so sees no whole row, takes an earlier loop's maxima.
+    """
+
+    def __init__(self, loop: Loop, regions: Regions, *, by_classes: bool = False) -> None:
         self._loop, self._regions, self._graph = loop, regions, Graph()
+        self.by_classes = by_classes
+        self._own = regions.thresholds if by_classes else regions.thresholds | regions.maxima
         self.heads = sorted(loop.heads)
         self._blocks = {n: self._graph.placeholder(f"logits{i}") for i, n in enumerate(self.heads)}
         self._values: dict[Hashable, Node] = {}
@@ -122,7 +128,8 @@ class Body:
         if regions.has(use):
             member = regions.members[node]
             use = whole(node, member.layout)
-            if member.is_wide or member.stage == self._loop.stage:
+            is_own = node in self._own and member.heads <= self._loop.heads
+            if member.is_wide or member.stage == self._loop.stage or is_own:
                 found = reading(node, member.layout)
         elif regions.is_wide(use.width) and not (use.is_broadcast or is_shared(use)):
             # Such as the one-hot rows of a gradient, which the labels make and no head.

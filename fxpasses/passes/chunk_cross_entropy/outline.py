@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from ... import _torch
 from ...graph.builder import Builder
+from ...graph.meta import SENSITIVE
 from ...graph.nodes import CASTS, is_collective, is_random, nbytes, reads_only_metadata, value_of
 from ...graph.rows import Layout, Use, shape_of, whole
 from ...graph.storage import is_view, readers_of
@@ -27,14 +28,16 @@ MOST_RUNS = 3
 def outline(graph: Graph, heads: Collection[Node], *, is_compiled: bool) -> list[Node]:
     """Returns the loops' calls."""
     regions = Regions(graph, heads)
-    tangled = [loop for loop in regions.loops if not Body(loop, regions).is_elementwise]
+    tangled = [loop for loop in regions.loops if not _is_elementwise(loop, regions)]
     apart = Regions(graph, heads, [node for loop in tangled for node in _costly_sums(loop)])
-    if all(Body(loop, apart).is_elementwise for loop in apart.loops if _costly_sums(loop)):
+    if all(_is_elementwise(loop, apart) for loop in apart.loops if _costly_sums(loop)):
         regions = apart
     for head in heads:
         if sum(head in loop.heads for loop in regions.loops) > MOST_RUNS:
             raise Refusal([head], head, "the loss goes back to them too often")
-    bodies, order = [Body(loop, regions) for loop in regions.loops], _with_effects(graph)
+    by_classes = [bool(_costly_sums(n)) and _is_elementwise(n, regions) for n in regions.loops]
+    pairs, order = zip(regions.loops, by_classes, strict=True), _with_effects(graph)
+    bodies = [Body(loop, regions, by_classes=flag) for loop, flag in pairs]
     calls, results = [], dict[Node, Node]()
     for loop, body in zip(regions.loops, bodies, strict=True):
         calls.append(_call(loop, body, is_compiled))
@@ -52,6 +55,10 @@ def outline(graph: Graph, heads: Collection[Node], *, is_compiled: bool) -> list
     if _with_effects(graph) != [node for node in order if node in alive]:
         raise Refusal(heads, calls[0], "random numbers or collectives would change their order")
     return calls
+
+
+def _is_elementwise(loop: Loop, regions: Regions) -> bool:
+    return Body(loop, regions, by_classes=True).is_elementwise
 
 
 def _costly_sums(loop: Loop) -> list[Node]:
@@ -80,10 +87,10 @@ def _call(loop: Loop, body: Body, is_compiled: bool) -> Node:
     program = Program(
         *(body.source, tuple(body.buffers), tuple(body.results), tuple(tails)),
         temporaries=body.temporaries([value_of(node) for node in inputs]),
-        by_classes=body.is_elementwise and bool(_costly_sums(loop)),
+        by_classes=body.by_classes,
         is_compiled=is_compiled,
     )
-    return build.call(
+    call = build.call(
         in_chunks(),
         [head.args[-2] for head in body.heads],
         [head.args[-1] for head in body.heads],
@@ -95,6 +102,8 @@ def _call(loop: Loop, body: Body, is_compiled: bool) -> Node:
         ],
         program.text(),
     )
+    call.meta |= {SENSITIVE: True} if body.by_classes else {}
+    return call
 
 
 def _input(build: Builder, given: Input, head: Node) -> Node:

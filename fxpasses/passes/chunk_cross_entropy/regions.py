@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from ...graph.halves import is_tangent
 from ...graph.listing import operation_name
 from ...graph.nodes import arguments, data_operands, example_sizes, tensor_of, value_of
+from ...graph.rounding import is_sensitive, pointwise_ancestors, statistics
 from ...graph.rows import (
     Layout,
     Reading,
@@ -86,6 +87,8 @@ class Regions:
             node = node.next
         self._leave(node)
         self.loops.sort(key=lambda loop: loop.stage)
+        self.maxima = {node for _, derived in statistics(graph) for node in derived}
+        self.thresholds = {n for _, derived in statistics(graph, _is_chosen_by) for n in derived}
 
     def ready(self, node: Node) -> float:
         return self._ready.get(node, 0.0)
@@ -198,3 +201,9 @@ class Regions:
             merged.tails |= loop.tails
         self.loops.append(merged)
         return merged
+
+
+def _is_chosen_by(node: Node) -> bool:
+    """Whether `node` is a choice, or the difference that one reads."""
+    readers = (n for n in node.graph.nodes if is_sensitive(n))
+    return is_sensitive(node) or any(node in pointwise_ancestors(reader) for reader in readers)

@@ -11,6 +11,7 @@ from ...graph.effects import effects_of
 from ...graph.nodes import data_users, outputs, tensor_of, torch_name, value_of
 from ...graph.storage import storages_of
 from ...memory.handover import COSTLY
+from ...memory.ownership import may_cast_again
 from ...pipeline import TracedContext, TracedPass
 from ...runtime.returned_logits import ReturnedLogits
 from .heads import wide_from, widens
@@ -80,10 +81,7 @@ def _can_repeat(chain: list[Node]) -> bool:
     for head in heads:
         hidden, weight = head.args[:2]
         assert isinstance(weight, Node)
-        is_cast = value_of(weight).dtype != value_of(head).dtype
         if weight.op != "placeholder" or not (_has_gradient(hidden) or len(chain) == 1):
-            return False
-        if is_cast and not isinstance(value_of(weight), torch.nn.Parameter):
             return False
     written = storages_of(node for step in graph.nodes for node in effects_of(step).written)
     returned = {node for node in outputs(graph) if isinstance(node, Node)} - {chain[-1]}
@@ -91,10 +89,17 @@ def _can_repeat(chain: list[Node]) -> bool:
     return not is_aliased and written.isdisjoint(storages_of([*chain, *(n.args[1] for n in heads)]))
 
 
+def _may_read_again(weight: torch.Tensor, dtype: torch.dtype, context: TracedContext) -> bool:
+    """Under autocast eager mode keeps the weight's cast, so the weight itself may change."""
+    is_excepted = context.has_budget and isinstance(weight, torch.nn.Parameter)
+    return weight.dtype == dtype or (is_excepted and may_cast_again(weight))
+
+
 def _attach_outside(chain: list[Node], context: TracedContext) -> None:
     logits, graph, again = chain[-1], chain[-1].graph, Graph()
     inputs, weights, handed_out = graph.find_nodes(op="placeholder"), list[int](), list[Node]()
     copies: dict[Node, Node] = {}
+    casts: dict[int, Node] = {}
     first, second = again.placeholder("weights"), again.placeholder("others")
     for node in chain:
         dtype = value_of(node).dtype
@@ -103,6 +108,9 @@ def _attach_outside(chain: list[Node], context: TracedContext) -> None:
             for index, operand in enumerate(n for n in node.args if isinstance(n, Node)):
                 if index == 1:
                     place = first, len(weights)
+                    if not _may_read_again(value_of(operand), dtype, context):
+                        cast = build.call("to", build.call("detach", operand), dtype)
+                        casts[len(weights)] = cast
                     weights.append(inputs.index(operand))
                 else:
                     place = second, len(handed_out)
@@ -119,6 +127,6 @@ def _attach_outside(chain: list[Node], context: TracedContext) -> None:
     output = graph.output_node()
     positions = [i for i, result in enumerate(outputs(graph)) if result is logits]
     reroute([output], logits, Builder(logits.next, origin=logits).call("detach", logits))
-    output.args = ((*outputs(graph), *handed_out),)
+    output.args = ((*outputs(graph), *handed_out, *casts.values()),)
     repeat = GraphModule(torch.nn.Module(), again).forward
-    context.wrappers.append(ReturnedLogits(repeat, positions, weights, len(handed_out)))
+    context.wrappers.append(ReturnedLogits(repeat, positions, weights, len(handed_out), [*casts]))

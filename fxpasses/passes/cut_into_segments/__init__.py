@@ -22,11 +22,13 @@ class CutIntoSegments(TracedPass):
     3. Where nothing repeats, it cuts if that takes a fifth off the peak of a step that accumulates.
     4. Small blocks share a segment. A small graph, or one without gradients, stays whole.
     5. Under a `memory_budget` it also cuts small blocks, and long stretches with no repeats,
-       unless the step could reach a lower peak without those cuts.
+       unless the step could reach a lower peak without those cuts. It cuts after each size that
+       depends on data too, so that the rest is planned when that size is known.
 
-    It makes no cut that a write, a returned view, a tensor subclass or a setting other than
-    autocast and the grad mode would cross, nor one that makes backward save much more. It declines
-    under CUDA graphs and DDP's own cuts, and for sizes that depend on data.
+    It makes no cut that a write, a returned view, a tensor subclass, a derivative inside the graph
+    or a setting other than autocast and the grad mode would cross, nor one that makes backward save
+    much more. It declines under CUDA graphs and DDP's own cuts, and with no budget for sizes that
+    depend on data.
 
     It runs after every other pass on Dynamo's graph, wherever it stands in the list.
     """
@@ -40,11 +42,15 @@ class CutIntoSegments(TracedPass):
     def run(self, graph_module: GraphModule, context: TracedContext) -> bool:
         choice = Choice(graph_module, self.remark, has_budget=context.has_budget)
         cuts, steps = choice.cuts, steps_of(graph_module.graph)
-        if cuts and (reason := _why_whole(graph_module, context)):
-            self.remark(steps[cuts[0]], f"the graph stays whole: {reason}", applied=False)
+        needed = choice.after_told_sizes() if context.has_budget else []
+        if (cuts or needed) and (reason := _why_whole(graph_module, context)):
+            self.remark(
+                steps[min(cuts + needed)], f"the graph stays whole: {reason}", applied=False
+            )
             return False
-        if context.least_peak is not None and not choice.surely_pays():
+        if context.least_peak is not None and not (needed or choice.surely_pays()):
             cuts = self._lower(graph_module, choice, context.least_peak)
+        cuts = sorted({*cuts, *needed})
         for cut in cuts:
             self.remark(steps[cut], "a segment starts here, and hands its gradients over by itself")
         context.cuts = cuts
@@ -74,7 +80,7 @@ def _why_whole(graph_module: GraphModule, context: TracedContext) -> str | None:
         return "an input is neither a tensor nor a size"
     if graph_module.state_dict() or any(node.op == "call_module" for node in graph.nodes):
         return "it holds modules or weights of its own"
-    if any(node.meta.get("unbacked_bindings") for node in graph.nodes):
+    if not context.has_budget and any(node.meta.get("unbacked_bindings") for node in graph.nodes):
         return "a value in it depends on data"
     if any(map(is_forbidden, graph.nodes)):
         return "a view in it needs a copy, and a write must reach both"

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection
 from torch.fx import GraphModule, Node
 
 from ...graph.likeness import call_key
-from ...graph.segments import steps_of
+from ...graph.segments import steps_of, told_sizes
+from ...graph.storage import tensors_in
 from ...memory.device import constants_of
 from ...memory.handover import Handover, inner_steps, made_by
 from ...memory.live_bytes import NEGLIGIBLE_BYTES
@@ -58,6 +59,16 @@ class Choice:
         self._cut_for_peak()
         for piece in itertools.pairwise([0, *self.cuts, len(self._steps)]) if has_budget else ():
             self._cut_for_budget(*piece)
+
+    def after_told_sizes(self) -> list[int]:
+        """The first places at which a budget could plan for each size that depends on data."""
+        found, places = set(), range(len(self._steps))
+        for node in told_sizes(self._steps).values():
+            later = places[self._steps.index(node) + 1 :]
+            # The assertions about the size stay with it.
+            free = (cut for cut in later if tensors_in([self._steps[cut]]))
+            found.add(next((cut for cut in free if self._crossings.obstacles[cut] is None), 0))
+        return sorted(found - {0})
 
     def surely_pays(self, fewer: Collection[int] = ()) -> bool:
         """Whether a budget reaches lower with these cuts than with `fewer`, beyond doubt."""

@@ -11,9 +11,10 @@ from torch.fx import Graph, Node
 
 from ... import _torch
 from ...graph.effects import effects_of
+from ...graph.halves import ancestors
 from ...graph.modes import changes_modes
 from ...graph.nodes import data_users, outputs, tensor_of, torch_name, value_of
-from ...graph.segments import is_float_input, is_size
+from ...graph.segments import is_float_input, is_size, told_sizes
 from ...graph.storage import storages_of, tensors_in
 from ...memory.handover import bytes_of, is_saved_anyway, made_by
 from ..chunk_cross_entropy.heads import BEYOND_AN_MLP, wide_from, widens
@@ -46,7 +47,7 @@ class Crossings:
         )
         self.obstacles: list[Obstacle | None] = [None] * (len(steps) + 1)
         kinds = self._of_logits, self._of_values, self._of_memory, self._of_settings
-        for found in (found for kind in kinds for found in kind()):
+        for found in (found for kind in (*kinds, self._of_derivatives) for found in kind()):
             self.obstacles[found.first + 1 : found.last + 1] = [found] * (found.last - found.first)
 
     def within(self, start: int, stop: int) -> list[int]:
@@ -81,6 +82,7 @@ class Crossings:
     def _of_values(self) -> Iterator[Obstacle]:
         inputs = self._graph.find_nodes(op="placeholder")
         symbols = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
+        symbols += told_sizes(self._steps).values()
         differentiated = self._differentiated()
         for node, last in self._last_use.items():
             value, reason = value_of(node), None
@@ -142,6 +144,15 @@ class Crossings:
         """Whether this is a buffer that nothing reads, so that no segment can have saved it."""
         is_buffer = nodes[0].op == "placeholder" and not any(map(_has_gradient, nodes))
         return is_buffer and touching == set(writers)
+
+    def _of_derivatives(self) -> Iterator[Obstacle]:
+        for node in filter(_torch.dynamo.differentiates, self._steps):
+            steps = filter(self._position.__contains__, ancestors([node]))
+            first = min(
+                self._position[step] for step in steps if _has_gradient(step) or step is node
+            )
+            reason = "a derivative that the graph takes would have to pass through it"
+            yield Obstacle(first, self._position[node], node, reason)
 
     def _of_settings(self) -> Iterator[Obstacle]:
         """A context that a module's `forward` enters is left by the time it returns."""

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 from ... import _torch
 from ...graph.builder import Builder, reroute
 from ...graph.listing import dtype_name
-from ...graph.meta import WHY_SAVED
+from ...graph.meta import PACKED, WHY_SAVED
 from ...graph.nodes import CASTS, data_users, nbytes, outputs, torch_name, value_of
 from ...graph.storage import view_root
 from ...graph.strides import CHANNELS_LAST, memory_order
@@ -88,6 +88,7 @@ class PackSavedTensors(SplitPass):
                 continue
             order = CHANNELS_LAST if node in images else memory_order(value_of(node))
             packed[node] = _pack_in_forward(node, encoding, order)
+            node.meta = node.meta | {PACKED: (encoding, order)}
             readers = list(placeholder.users)
             # The partitioner gave this node and its twin in forward one `meta`.
             placeholder.meta = placeholder.meta | {"val": value_of(packed[node])}

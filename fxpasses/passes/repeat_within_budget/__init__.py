@@ -11,6 +11,7 @@ from ...graph.builder import Builder
 from ...graph.halves import inputs_at, outputs_at
 from ...graph.meta import ANCHOR, KEEP_STRIDES, WHY_SAVED
 from ...graph.nodes import input_index, nbytes, outputs, tensor_of, value_of
+from ...graph.rounding import Ties
 from ...graph.segments import Boundary
 from ...graph.storage import view_root
 from ...memory.costs import multiplications, work
@@ -40,7 +41,8 @@ class RepeatWithinBudget(SplitPass):
     1. Forward also saves anchors: the fewest bytes from which all the rest can be made again.
     2. Each level drops more of the rest, cheapest first. The last keeps the anchors alone.
     3. One more level runs the wide rows of the last in chunks, if its peak falls by that.
-    4. A repeated dropout gets the seed, the mask or the generator's state that it had.
+    4. A repeated dropout gets the mask or the generator's state that it had. So every choice is
+       forward's, and scores are repeated only together with their maxima and log-sum-exps.
     5. A repeated operator reads a private copy of an input that backward does not read anyway.
 
     Writes, collectives and custom operators are never repeated, and what the user's checkpoint
@@ -56,23 +58,28 @@ class RepeatWithinBudget(SplitPass):
             level = Level(frozenset(), False, Profile(()), Profile(()), _time(graph_module))
             context.menu = Menu(Profile(live.forward_lives), [level])
             return False
+        ties = _rejoined(graph_module, context).ties()
         note_random_states(graph_module.graph)
-        pair, anchors, remade = _with_anchors(graph_module, context)
-        context.menu = menu = _menu(pair, anchors, remade, context)
+        pair, anchors, remade = _with_anchors(graph_module, ties, context)
+        context.menu = menu = _menu(pair, ties, anchors, remade, context)
         if len(menu.levels) == 1:
             self.remark(None, "backward can repeat nothing more here", applied=False)
         return True
 
 
+def _rejoined(forward: GraphModule, context: SplitContext) -> Rejoined:
+    assert context.backward is not None and context.num_forward_outputs is not None
+    num_saved = len(outputs(forward.graph)) - context.num_forward_outputs
+    return Rejoined(forward, context.backward, num_saved)
+
+
 def _with_anchors(
-    forward: GraphModule, context: SplitContext
+    forward: GraphModule, ties: Ties, context: SplitContext
 ) -> tuple[Rejoined, list[Node], list[Node]]:
     """Returns the halves, their anchors, and the outputs that can be made again from those."""
-    backward, boundary, graph = context.backward, context.boundary, forward.graph
-    assert backward is not None and context.num_forward_outputs is not None
-    pair = Rejoined(forward, backward, len(outputs(graph)) - context.num_forward_outputs)
+    pair, boundary, graph = _rejoined(forward, context), context.boundary, forward.graph
     own = inputs_at(graph, [*boundary.own_inputs, boundary.seeds])
-    choice = Anchors(pair, own, inputs_at(graph, [*boundary.shared_inputs, boundary.seeds]))
+    choice = Anchors(pair, ties, own, inputs_at(graph, [*boundary.shared_inputs, boundary.seeds]))
     anchors = choice.choose(pair.needed()) if droppable(pair) else []
     anchors = list(droppable(pair).values()) if anchors is None else anchors
     saved = set(map(view_root, pair.saved))
@@ -92,7 +99,7 @@ def _with_anchors(
     _save_too(pair, new)
     for node in (*own, *(node for node in new if node.op == "placeholder")):
         node.meta[KEEP_STRIDES] = True  # Or Inductor might save a copy in another layout.
-    return Rejoined(forward, backward, len(pair.saved) + len(new)), anchors, remade
+    return _rejoined(forward, context), anchors, remade
 
 
 def _private_copy(node: Node, build: Builder) -> Node:
@@ -121,11 +128,15 @@ def _save_too(pair: Rejoined, nodes: Sequence[Node]) -> None:
 
 
 def _menu(
-    pair: Rejoined, anchors: Collection[Node], remade: Sequence[Node], context: SplitContext
+    pair: Rejoined,
+    ties: Ties,
+    anchors: Collection[Node],
+    remade: Sequence[Node],
+    context: SplitContext,
 ) -> Menu:
     first = _live(pair, pair.forward, pair.backward, context)
     menu = Menu(Profile(first.forward_lives), [], [view_root(node).name for node in pair.saved])
-    for dropped in rungs(pair, anchors):
+    for dropped in rungs(pair, ties, anchors):
         menu.levels.append(_level(pair, dropped, False, first, context))
     last = menu.levels[-1]
     in_chunks = _level(pair, last.dropped, True, first, context)
@@ -134,7 +145,8 @@ def _menu(
     for place, node in enumerate(pair.saved):
         root = view_root(node)
         if root.op == "placeholder" and (index := input_index(root)) is not None:
-            menu.saved_inputs.setdefault(index, []).append(place if node is root else -1)
+            may_be_remade = node is root and root not in ties and place not in pair.as_in_forward
+            menu.saved_inputs.setdefault(index, []).append(place if may_be_remade else -1)
     indices = _torch.tracing.user_output_indices(pair.forward.graph)
     results = [(i, n) for i, n in zip(indices, pair.results, strict=False) if i is not None]
     roots = set(map(view_root, pair.saved))

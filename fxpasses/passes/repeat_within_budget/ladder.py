@@ -10,6 +10,7 @@ from ... import _torch
 from ...graph.halves import mutated_inputs
 from ...graph.meta import WHY_SAVED
 from ...graph.nodes import nbytes, tensor_of, value_of
+from ...graph.rounding import Ties
 from ...graph.storage import is_view, view_root
 from ...graph.strides import is_dense_in, memory_order
 from ...memory.costs import bytes_passed_over, work
@@ -35,6 +36,7 @@ def droppable(pair: Rejoined) -> dict[int, Node]:
         and value_of(node).is_floating_point()
         and nbytes(value_of(node))
         and not pair.is_callers(node)
+        and place not in pair.as_in_forward
         and node.meta.get(WHY_SAVED) != PRIVATE_COPY
         and not {"ac_graph_id", "saved_tensor_with_no_vc_check"} & node.meta.keys()
     }
@@ -43,8 +45,10 @@ def droppable(pair: Rejoined) -> dict[int, Node]:
 class Anchors:
     """Chooses what the last level keeps. `own` inputs only pass between segments."""
 
-    def __init__(self, pair: Rejoined, own: Collection[Node], shared: Collection[Node]) -> None:
-        self._pair, self._own = pair, set(own)
+    def __init__(
+        self, pair: Rejoined, ties: Ties, own: Collection[Node], shared: Collection[Node]
+    ) -> None:
+        self._pair, self._ties, self._own = pair, ties, set(own)
         self._mutated = mutated_inputs(pair.forward.graph)
         self.always_held = {*pair.offered} - {*droppable(pair).values()}
         # Saving a view of all of an input holds that input.
@@ -60,7 +64,14 @@ class Anchors:
 
     def choose(self, needed: Sequence[Node], kept: Collection[Node] = ()) -> list[Node] | None:
         """The values to keep, so that `needed` can be had. Those in `kept` are paid for."""
-        cut = cheapest_cut(needed, lambda node: self._costs(node, node in kept))
+        # Once it is settled which scores are kept, a statistic may not be kept without them.
+        tied = {n for statistics in self._ties.values() for n in statistics if kept}
+
+        def costs(node: Node) -> Costs:
+            found = self._costs(node, node in kept)
+            return found._replace(save=None) if found.save and node in tied else found
+
+        cut = cheapest_cut(needed, costs)
         return cut and cut.saved
 
     def _costs(self, node: Node, is_kept: bool) -> Costs:
@@ -79,7 +90,8 @@ class Anchors:
             save = None
         if not is_repeatable(node):
             return Costs(save, None)
-        return Costs(save, bytes_passed_over(node) * bool(_time(node)), operands_to_repeat(node))
+        price = bytes_passed_over(node) * bool(_time(node))
+        return Costs(save, price, operands_to_repeat(node), self._ties.get(node, ()))
 
 
 class _Rung(NamedTuple):
@@ -88,7 +100,7 @@ class _Rung(NamedTuple):
     time: int
 
 
-def rungs(pair: Rejoined, anchors: Collection[Node]) -> list[frozenset[int]]:
+def rungs(pair: Rejoined, ties: Ties, anchors: Collection[Node]) -> list[frozenset[int]]:
     """The places that each level drops. No mix of two levels is faster than one between them."""
     optional = {place: node for place, node in droppable(pair).items() if node not in anchors}
     needed, everything = pair.needed(), frozenset(optional)
@@ -99,9 +111,8 @@ def rungs(pair: Rejoined, anchors: Collection[Node]) -> list[frozenset[int]]:
             if place is not None and (place not in optional or place in least):
                 return Costs(0, None)
             save = per_byte * _size(node) + 1 if place in most else None
-            return Costs(
-                save, _time(node) if is_repeatable(node) else None, operands_to_repeat(node)
-            )
+            compute = _time(node) if is_repeatable(node) else None
+            return Costs(save, compute, operands_to_repeat(node), ties.get(node, ()))
 
         cut = cheapest_cut(needed, costs)
         assert cut is not None

@@ -1,5 +1,6 @@
 """A segment's two halves seen as one again, and the graphs that repeat forward's work from them."""
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,12 +9,15 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ... import _torch
-from ...graph.halves import mutated_inputs
-from ...graph.meta import ANCHOR, WHY_SAVED
+from ...graph.builder import Builder
+from ...graph.halves import ancestors, gradient_nodes, mutated_inputs
+from ...graph.meta import ANCHOR, PACKED, WHY_SAVED
 from ...graph.nodes import data_users, is_collective, nbytes, outputs, tensor_of, value_of
+from ...graph.rounding import Ties, is_sensitive, ties_of
 from ...graph.storage import is_view, view_root, with_views
 from ...memory.tags import PRIVATE_COPY
-from .repeatable import is_repeatable, random_state_of
+from ..pack_saved_tensors.codec import unpack
+from .repeatable import is_repeatable, packed_form_of, random_state_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -42,6 +46,23 @@ class Rejoined:
             is_alike = node.op != "placeholder" and self.twins.keys() >= {*node.all_input_nodes}
             if is_alike and (twin := known.get(_key(node, self.twins))) is not None:
                 self.twins[node] = twin
+
+    @functools.cached_property
+    def as_in_forward(self) -> set[int]:
+        """The places from which backward makes a choice, and so needs forward's very values."""
+        nodes, late = self.backward.graph.nodes, gradient_nodes(self.backward.graph)
+        read = (n for node in filter(is_sensitive, nodes) for n in node.all_input_nodes)
+        sources = ancestors(node for node in read if node not in late)
+        return {place for place, node in self.received.items() if node in sources}
+
+    def ties(self) -> Ties:
+        """Where backward already rebuilds scores beside saved statistics, it may go no further."""
+        rebuilt = {*self.twins.values()} - {*self.offered}
+
+        def is_accepted(score: Node, statistics: list[Node]) -> bool:
+            return score in rebuilt and not self.offered.keys().isdisjoint(statistics)
+
+        return ties_of(self.forward.graph, {*self.forward.graph.nodes}, is_accepted)
 
     def is_callers(self, node: Node) -> bool:
         return view_root(node).op == "placeholder" or view_root(node) in self.returned
@@ -137,6 +158,13 @@ class _Repeater:
 
     def _repeated(self, node: Node) -> Node:
         assert is_repeatable(node), f"{node} is neither saved nor repeatable"
+        if (packed := packed_form_of(node)) is not None:
+            end = self.graph.output(())
+            build = Builder(end, origin=node)
+            size = build.lengths(value_of(node).shape)
+            unpacked = unpack(build, size, self._made[packed], node, *node.meta[PACKED])
+            self.graph.erase_node(end)
+            return unpacked
         if (state := random_state_of(node)) is None:
             return _copy(node, self.graph, self._made)
         drawn = node.all_input_nodes[0]
@@ -161,6 +189,8 @@ def forward_without(forward: GraphModule, num_saved: int, dropped: Collection[in
 
 
 def operands_to_repeat(node: Node) -> list[Node]:
+    if (packed := packed_form_of(node)) is not None:
+        return [packed]
     state = random_state_of(node)
     return [state, *node.all_input_nodes[0].all_input_nodes] if state else node.all_input_nodes
 

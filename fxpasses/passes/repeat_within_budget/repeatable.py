@@ -6,22 +6,25 @@ import torch
 from torch.fx import Graph, Node
 
 from ... import _torch
-from ...graph.meta import WORK
-from ...graph.nodes import arguments, is_operator, is_random, tensor_of, value_of
+from ...graph.meta import PACKED, WORK
+from ...graph.nodes import arguments, is_operator, is_random, outputs, tensor_of, value_of
+from ...graph.rounding import is_drawn, is_sensitive
 from ...graph.storage import is_view, tensors_in
 from ...memory.costs import ATTENTION, is_cheap, packet_of, work
 
 aten = torch.ops.aten
 
-# These compute their numbers from a seed, which is saved.
-SEEDED = {"prims.inductor_random", "prims.inductor_randint", "prims.inductor_lookup_seed"}
-
 
 def is_repeatable(node: Node) -> bool:
     """Not what writes, talks to other ranks or may have effects, as a custom operator may.
 
-    Nor an index that a costly operator picks, which a rounding could change.
+    Nor a choice, which a rounding could change, nor Inductor's random numbers, which depend on
+    the kernel that draws them. What is saved packed can be unpacked instead.
     """
+    if packed_form_of(node) is not None:
+        return True
+    if is_sensitive(node) or is_drawn(node):
+        return False
     if node.op == "get_attr":
         return tensor_of(node) is not None
     if node.op != "call_function" or node.meta.get("unbacked_bindings"):
@@ -30,10 +33,12 @@ def is_repeatable(node: Node) -> bool:
         whole = node.all_input_nodes[0]
         if whole.target is _torch.run_and_save_rng_state:
             return random_state_of(node) is not None
-        return is_repeatable(whole) and (is_view(node) or _is_floating(node) or _is_drawn(whole))
+        return is_repeatable(whole) and (
+            is_view(node) or _is_floating(node) or _is_from_generator(whole)
+        )
     if not is_operator(node):
         return getattr(node.target, "__module__", "") == "_operator"  # Arithmetic on sizes.
-    if is_cheap(node) or str(packet_of(node)) in SEEDED:
+    if is_cheap(node):
         return True
     op = node.target
     is_pure = op.namespace in ("aten", "prims") and not _torch.operators.schema(op).is_mutable  # type: ignore[union-attr]
@@ -42,9 +47,14 @@ def is_repeatable(node: Node) -> bool:
     return is_pure and stays and _is_floating(node) and not _draws(node)
 
 
+def packed_form_of(node: Node) -> Node | None:
+    saved = outputs(node.graph) if PACKED in node.meta else ()
+    return next((n for n in saved if getattr(n, "name", None) == f"{node.name}_packed"), None)
+
+
 def random_state_of(node: Node) -> Node | None:
     """If `node` is what a random operator returned: the generator's state before that."""
-    if not _is_drawn(node):
+    if not _is_from_generator(node):
         return None
     return next((n for n in node.all_input_nodes[0].users if n.args[1:] == (0,)), None)
 
@@ -68,7 +78,7 @@ def note_random_states(graph: Graph) -> None:
         graph.erase_node(node)
 
 
-def _is_drawn(node: Node) -> bool:
+def _is_from_generator(node: Node) -> bool:
     is_second = node.target is operator.getitem and node.args[1:] == (1,)
     return is_second and node.all_input_nodes[0].target is _torch.run_and_save_rng_state
 

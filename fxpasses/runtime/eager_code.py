@@ -1,0 +1,117 @@
+"""Counting what Dynamo leaves eager inside a compiled call against that call's budget."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..errors import MemoryBudgetError
+from ..graph.source import running_source
+from ..memory.budget import Budget
+from ..memory.eager_call import EagerCall
+from .dispatch_mode import EagerMode
+from .ledger import ledger_for
+from .writes import is_plain
+
+
+class _Watcher(EagerMode):
+    """Graphs that wait for backward make room as eager code grows, for as long as they can.
+
+    A refusal waits for the end of the user's line, so that it can tell what all of it takes.
+    """
+
+    def __init__(self, budget: int) -> None:
+        super().__init__()
+        self.scope, self.is_paused = object(), False
+        self._budget = budget
+        self._calls: dict[torch.device, EagerCall] = {}  # Since the last graph.
+        self._planned_up_to: dict[torch.device, int] = {}
+        self._over: tuple[str, torch.device] | None = None  # The line at which it did not fit.
+
+    def call(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_paused:
+            return op(*args, **kwargs)
+        if _torch.tracing.in_backward():  # The call runs a whole step, and that forward is over.
+            self.scope, self._calls = object(), {}
+            return op(*args, **kwargs)
+        line = running_source()
+        if self._over is not None and self._over[0] != line:
+            self.refuse_if_over()
+        result = op(*args, **kwargs)
+        operands = [*filter(is_plain, _torch.pytree.tree_leaves((args, kwargs)))]
+        given = {id(operand.untyped_storage()) for operand in operands}
+        trained = [each for each in operands if each.requires_grad and torch.is_grad_enabled()]
+        for tensor in filter(is_plain, _torch.pytree.tree_leaves(result)):
+            if id(tensor.untyped_storage()) not in given and not tensor.is_meta:
+                self._count(tensor, trained, line)
+        return result
+
+    def refuse_if_over(self) -> None:
+        over, self._over = self._over, None
+        if over is not None:
+            ledger_for(self._budget, over[1]).plan()
+
+    def close_stretch(self) -> None:
+        self.refuse_if_over()
+        for call in self._calls.values():
+            call.ran = 1
+        self._calls = {}
+
+    def _count(self, tensor: torch.Tensor, trained: list[torch.Tensor], line: str) -> None:
+        device, ledger = tensor.device, ledger_for(self._budget, tensor.device)
+        if device not in self._calls:
+            self._calls[device], self._planned_up_to[device] = EagerCall(), 0
+            ledger.add_eager(self._calls[device], self.scope)
+        call = self._calls[device]
+        call.count(tensor, trained, line)
+        if call.need <= self._planned_up_to[device] or self._over is not None:
+            return
+        if any(each.has_backward for each in ledger.waiting(self.scope)):
+            try:
+                schedule = ledger.plan()
+            except MemoryBudgetError:
+                self._over = line, device
+            else:
+                room = self._budget - max(schedule.forward[-1], schedule.backward[-1])
+                self._planned_up_to[device] = call.need + room
+
+
+_watcher: contextvars.ContextVar[_Watcher | None] = contextvars.ContextVar(
+    "fxpasses_eager_code", default=None
+)
+
+
+@contextlib.contextmanager
+def around_compiled_call(budget: Budget) -> Iterator[None]:
+    """Past its limit of recompiles Dynamo would run everything eagerly, so that is lifted."""
+    with _torch.dynamo.recompiling_freely():
+        if budget == "min" or _watcher.get() is not None or not torch.is_grad_enabled():
+            yield
+            return
+        watcher = _Watcher(budget)
+        token = _watcher.set(watcher)
+        try:
+            with watcher:
+                yield
+        finally:
+            _watcher.reset(token)
+        watcher.close_stretch()
+
+
+@contextlib.contextmanager
+def between_eager_code() -> Iterator[object]:
+    """For a compiled graph, which is planned and not watched. It yields its compiled call."""
+    watcher = _watcher.get()
+    if watcher is None or watcher.is_paused:
+        yield object()
+        return
+    watcher.is_paused = True
+    try:
+        with _torch.tracing.without_mode(watcher):
+            watcher.close_stretch()
+            yield watcher.scope
+    finally:
+        watcher.is_paused = False
