@@ -146,11 +146,19 @@ def as_output_code(graph_module: GraphModule) -> Any:
     for module in graph_module.modules():
         if isinstance(module, GraphModule):
             load("view_to_reshape")(module)
+            _widen_ranges(module.graph)
             module.recompile()
     # Taking the inputs as a list lets the graph free each one after its last use.
     graph_module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
     graph_module.recompile()
     return boxed(lambda inputs: graph_module.forward(inputs))
+
+
+def _widen_ranges(graph: torch.fx.Graph) -> None:
+    """Inductor counts in unsigned types, as for `torch.eye`, in which no eager kernel can."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.prims.iota.default):
+        if node.kwargs["dtype"] in (torch.uint16, torch.uint32, torch.uint64):
+            node.update_kwarg("dtype", torch.int64)
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Any:

@@ -117,7 +117,6 @@ class Compilation:
         return Stages(
             *(self.pipeline, self.compiler, observer, own_partitioner(self.settings)),
             parameters=self._parameters(),
-            generates_code=self.generates_code,
             graph_break=running_at(_torch.dynamo.graph_break_stack(graph_module)),
             promised_outputs=[tensor_of(node) for node in outputs(graph_module.graph)],
             boundary=self.boundary,

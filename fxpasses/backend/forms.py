@@ -81,7 +81,7 @@ class LazyForms:
         if level.lean_forward is None:
             return self._whole_forward
         with source.resumed():
-            half = forward_of(source.graph_module, count, level, is_compiled=self._generates_code)
+            half = forward_of(source.graph_module, count, level, is_compiled=not self._is_eager)
             _lay_out_saved(half, count, self._strides, level.dropped)
             code = self._compile(half, source.inputs, **source.options)
             level.lean_forward.settle(rehearsed(code, source.inputs))
@@ -90,7 +90,7 @@ class LazyForms:
     def _backward_at(self, index: int) -> Code:
         source, pair, level = self._backward, self._pair, self.menu.levels[index]
         with source.resumed():
-            half = backward_of(pair, level, is_compiled=self._generates_code)
+            half = backward_of(pair, level, is_compiled=not self._is_eager)
             inputs = list(source.inputs)  # They have the strides that forward's code chose.
             for position in map(pair.positions.__getitem__, level.dropped):
                 inputs[position] = _examples(half)[position]

@@ -28,7 +28,6 @@ class Stages:
     observer: Observer = field(default_factory=Observer)
     partitioner: Callable[..., Pair] | None = None  # The user's own.
     parameters: Collection[int] = ()  # Which inputs of the traced graph are parameters.
-    generates_code: bool = False
     graph_break: str | None = None
     promised_outputs: Sequence[torch.Tensor | None] = ()
     boundary: Boundary = field(default_factory=Boundary)
@@ -101,7 +100,6 @@ class Stages:
         return JointContext(
             self.compiler,
             promised_outputs=self.promised_outputs,
-            generates_code=self.generates_code,
             graph_break=self.graph_break,
             boundary=self.boundary,
             has_budget=self.has_budget,

@@ -63,7 +63,8 @@ def is_choice(node: Node) -> bool:
     if name in SIGNS or name in COMPARISONS:
         if may_tie(node) or any(map(is_drawn, pointwise_ancestors(node))):
             return True
-        if name in SIGNS or any(n in (0, math.inf, -math.inf) for n in node.args[1:2]):
+        # A value differs from itself only if it is NaN.
+        if name in SIGNS or node.args[1] in (0, math.inf, -math.inf, node.args[0]):
             return False
     elif not (name in STEPS or node.kwargs.get("rounding_mode") or _truncates(node)):
         return False

@@ -9,11 +9,10 @@ import torch
 from torch.fx import Node
 
 from .. import _torch
-from ..graph.nodes import tensor_of
+from ..graph.nodes import tensor_of, value_of
 from ..graph.storage import storage_of
 from .allocation import totals_of
 from .course import END, NEVER, Claim, Course, Port, Sized
-from .live_bytes import NEGLIGIBLE_BYTES
 from .schedule import Option, Pick, Schedule, Stop
 
 
@@ -72,7 +71,7 @@ class Share(NamedTuple):
 class Outlook:
     """What is known, or assumed, of the step's backward."""
 
-    holds_outputs: bool = True  # Whether the caller keeps the large outputs that are alive now.
+    holds_outputs: bool = True  # Whether the caller keeps the outputs that are alive now.
     is_certain: bool = False  # Backward has started, so what no graph saved is the caller's.
     retains: bool = False  # With `retain_graph`, backward frees nothing that was saved.
     earlier_gradients: int = 0  # The bytes that such a backward has left.
@@ -98,6 +97,14 @@ class Agenda:
             place in planned
             and stop.beside_backward <= planned[place].beside_backward
             and all(map(_takes_no_more, stop.options, planned[place].options))
+            for place, stop in zip(self.places, self.stops, strict=True)
+        )
+
+    def take_forward_from(self, other: "Agenda") -> None:
+        """What has died since `other` was planned was alive in forward all the same."""
+        earlier = dict(zip(other.places, other.stops, strict=True))
+        self.stops = tuple(
+            stop._replace(beside_forward=earlier.get(place, stop).beside_forward)
             for place, stop in zip(self.places, self.stops, strict=True)
         )
 
@@ -195,11 +202,12 @@ class Agenda:
             start += len(sized.stops)
         yield from () if self.outlook.adds_to_those else weights.values()
         for key, (_, claim) in makers.items():
-            if isinstance(key, _torch.StorageWeakRef) and key.expired():
+            is_loss = not value_of(claim.node).ndim  # That is held, and too small to matter.
+            if isinstance(key, _torch.StorageWeakRef) and key.expired() and not is_loss:
                 continue
             if key in saved or (read[key] and not self.outlook.is_certain):
                 claim = claim._replace(backward=claim.forward)
-            is_let_go = not self.outlook.holds_outputs and claim.nbytes > NEGLIGIBLE_BYTES
+            is_let_go = not (self.outlook.holds_outputs or is_loss)
             yield claim._replace(backward=NEVER) if is_let_go and key not in saved else claim
 
 

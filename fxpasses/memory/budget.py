@@ -49,9 +49,8 @@ def parse_budget(value: object) -> Budget | None:
     has_unit = isinstance(value, str) and text[-1:].isalpha()
     if size is not None and 0 < size <= LARGEST_WITHOUT_UNIT and not has_unit:
         raise FxPassesError(
-            f"memory_budget={value!r} is in bytes, so a unit is probably missing: did you mean "
-            f'"{float(size):g}GB" or "{float(size):g}MB"? '
-            f'For so few bytes, write "{math.ceil(size)}B"'
+            f"memory_budget={value!r} would be bytes, so a unit is probably missing, as in "
+            f'"{float(size):g}GB"; {FORMS}'
         )
     if size is None or size < 1:
         raise FxPassesError(f"memory_budget cannot be {value!r}; {FORMS}")

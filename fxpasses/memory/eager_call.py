@@ -15,7 +15,7 @@ from ..graph.storage import storage_of
 from .agenda import Call
 from .course import Course, Port, Sized
 from .device import allocated
-from .levels import EMPTY
+from .levels import EMPTY, MARGIN_OF_MODEL
 from .schedule import Option, Stop
 
 
@@ -73,7 +73,8 @@ class EagerCall(Call):
 
     @property
     def _backward(self) -> int:
-        return self._held + 2 * self._largest + sum(self._gradients.values())
+        seen = self._held + 2 * self._largest + sum(self._gradients.values())
+        return seen + int(MARGIN_OF_MODEL * seen)
 
     def _free(self, key: Hashable) -> None:
         self._held -= self._alive.pop(key)[0]

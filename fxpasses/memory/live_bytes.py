@@ -4,6 +4,7 @@ It follows Inductor from the graphs alone: what is stored (`kernels`), which loo
 (`fusion`), in which order they run (`ordering`), and when memory is taken and freed (`allocation`).
 """
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -76,8 +77,8 @@ def estimate(step: Step) -> Estimate:
     return Estimate(first, second, at_peak, step.held_again * first[-1], early, late, own)
 
 
-def peak_of_inference(graph: Graph) -> int:
-    return estimate(inference_step(graph)).peak
+def peak_of_inference(graph: Graph, *, fuses: bool = True) -> int:
+    return estimate(dataclasses.replace(inference_step(graph), fuses=fuses)).peak
 
 
 def _buffer(node: Node) -> Buffer:

@@ -59,7 +59,6 @@ class JointContext(Context):
     weight_indices: Collection[int] = ()  # The inputs that outlive the step.
     parameter_indices: Collection[int] = ()  # Those among them that are no buffers.
     promised_outputs: Sequence[torch.Tensor | None] = ()  # Dynamo's example for each output.
-    generates_code: bool = False
     graph_break: str | None = None  # The line of the one that ends the graph.
     stock: Stock | None = None  # Given whenever the graph is about to be partitioned.
     has_own_partitioner: bool = False

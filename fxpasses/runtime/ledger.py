@@ -5,6 +5,7 @@ earlier graphs drop what the new plan no longer keeps. That is before each graph
 that depends on data is known, when eager code needs room, and when a backward starts.
 """
 
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -56,7 +57,8 @@ class Ledger:
         # A backward on another thread holds it while a segment reads what it saved.
         self.lock = threading.RLock()
         self._entries: list[_Entry] = []
-        self._latest: Agenda | None = None
+        self._latest: Agenda | None = None  # What is being followed.
+        self._forwards: Agenda | None = None  # The latest that was planned in forward.
         self._backwards: set[int] = set()  # Those that have been planned for.
         self._retained = _Retained()
         _every_ledger.add(self)
@@ -105,7 +107,9 @@ class Ledger:
         with self.lock:
             outlook = Outlook(holds_outputs, earlier_gradients=self._retained.nbytes())
             hopeful = [replace(outlook, holds_outputs=False)] if holds_outputs else []
-            return self._plan(outlook, *hopeful)
+            self._forwards, schedule = self._plan(outlook, *hopeful)
+            self._announce(self._forwards)
+            return schedule
 
     def backward_starts(self) -> None:
         """Each segment calls this before its backward. The first call of a backward plans it."""
@@ -121,23 +125,26 @@ class Ledger:
         )
         self._retained.were_accumulated |= accumulates and outlook.retains
         agenda = Agenda(calls, outlook)
-        if self._latest is not None and agenda.asks_no_more_than(self._latest):
+        if self._latest is None or not agenda.asks_no_more_than(self._latest):
+            if within(agenda.stops, self.budget, outlook.retains) is None:
+                gc.collect()  # Compiling leaves cycles, which hold the first step's outputs.
+            agenda, _ = self._plan(outlook)
+        if self._forwards is not None and not (outlook.retains or outlook.earlier_gradients):
+            agenda.take_forward_from(self._forwards)
             self._announce(agenda)
-        else:
-            self._plan(outlook)
 
     def outlive_backward(self, gradients: Iterable[Any]) -> None:
         storages = (each.untyped_storage() for each in gradients if is_plain(each))
         self._retained.gradients += map(weakref.ref, storages)
 
-    def _plan(self, *outlooks: Outlook) -> Schedule:
+    def _plan(self, *outlooks: Outlook) -> tuple[Agenda, Schedule]:
         """By the first outlook under which the step fits."""
         calls, refused = [entry.call for entry in self._entries], []
         for outlook in outlooks:
             agenda, schedule, fits = _planned(calls, outlook, self.budget)
             if fits:
                 self._follow(agenda, schedule)
-                return schedule
+                return agenda, schedule
             refused.append((agenda, schedule))
         agenda, least = refused[0]
         raise MemoryBudgetError(refusal(agenda, least, self.budget), least.peak)
@@ -154,11 +161,10 @@ class Ledger:
                     visit.take(pick)
             call.picks = picks
         self._latest = agenda
-        self._announce(agenda)
 
     def _announce(self, agenda: Agenda) -> None:
         on_plan = next((each.on_plan for each in reversed(self._entries) if each.on_plan), None)
-        if on_plan is not None and not (agenda.outlook.retains or agenda.outlook.earlier_gradients):
+        if on_plan is not None:
             on_plan(agenda, self.budget)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from fxpasses import FxPassesError
 from fxpasses.memory.budget import parse_budget
-from fxpasses.memory.schedule import Option, Stop, fastest, lowest, tradeoffs
+from fxpasses.memory.schedule import Option, Pick, Stop, fastest, lowest, tradeoffs
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,7 @@ from fxpasses.memory.schedule import Option, Stop, fastest, lowest, tradeoffs
         ("7.5 GiB", 15 * 2**29),
         ("512mb", 512 * 10**6),
         (".5Ki", 512),
+        ("8 bytes", 8),
         (" MIN ", "min"),
         (None, None),
     ],
@@ -32,6 +33,12 @@ def test_a_budget_as_it_is_typed(value, expected):
 )
 def test_anything_else_is_shown_the_forms(value):
     with pytest.raises(FxPassesError, match=r'"8GB", "7.5 GiB" or "512mb", or "min"'):
+        parse_budget(value)
+
+
+@pytest.mark.parametrize("value", [8, "8", 7.5, " 80 ", 512])
+def test_a_small_number_lacks_its_unit(value):
+    with pytest.raises(FxPassesError, match="a unit is probably missing"):
         parse_budget(value)
 
 
@@ -89,3 +96,17 @@ def test_a_deep_step_keeps_only_every_few_inputs_if_it_must():
     least = lowest(stops)
     assert least.peak < 150
     assert 3 < sum(not pick.drops_input for pick in least.picks) < 12
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_backward_that_retains_the_graph_holds_every_segment(seed):
+    def peak_of(options):
+        own = (stop.beside_backward + o.backward for stop, o in zip(stops, options, strict=True))
+        return sum(option.held for option in options) + max(own)
+
+    stops = tuple(stop._replace(picked=Pick()) for stop in random_stops(seed))
+    found = lowest(stops, True)
+    picked = [stop.options[pick.level] for stop, pick in zip(stops, found.picks, strict=True)]
+    least = min(map(peak_of, itertools.product(*(stop.options for stop in stops))))
+    assert least <= peak_of(picked) <= found.peak <= 1.05 * least
+    assert fastest(stops, least - 1, True) is None

@@ -89,6 +89,44 @@ def queue_under_autocast(compiled, is_refilled_inside):
     return gradients(encoder)
 
 
+def critic_stepped_under_autocast(compiled, fused):
+    generator = nn.Linear(16, 32)
+    critic = nn.Sequential(nn.Linear(32, 256), nn.LeakyReLU(), nn.Linear(256, 256))
+    x = generator(torch.randn(64, 16))
+    with torch.autocast(x.device.type, torch.bfloat16):
+        loss = compiled(critic)(x).float().square().mean()
+    loss.backward(inputs=[*critic.parameters()], retain_graph=True)
+    torch.optim.Adam(critic.parameters(), 0.1, fused=fused).step()
+    loss.backward(inputs=[*generator.parameters()])
+    return gradients(generator)
+
+
+def head_averaged_under_autocast(compiled):
+    def both(x, labels):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            logits = head(encoder(x))
+        return F.cross_entropy(logits.float(), labels), logits
+
+    encoder, head = nn.Linear(32, 32), nn.Linear(32, 9000, bias=False)
+    loss, logits = compiled(both)(torch.randn(512, 32), torch.randint(9000, (512,)))
+    head.weight.data.neg_()
+    (loss + 100 * logits.float().square().mean()).backward()
+    return gradients(encoder, head)
+
+
+def output_that_only_stock_rebuilds_from(compiled):
+    def both(x):
+        y = x * x.data.cos()
+        z = y.masked_fill(x > 0.5, 0)
+        return y, layer(z * z.data.cos() * z).sum()
+
+    layer = nn.Linear(64, 64)
+    y, loss = compiled(both)(*leaves((128, 64)))
+    y.data.neg_()
+    loss.backward()
+    return gradients(layer)
+
+
 CASES = {
     case.__name__: case
     for case in (
@@ -98,8 +136,12 @@ CASES = {
         output_written_in_place,
         norm_updated_through_data,
         statistics_updated_by_a_second_forward,
+        head_averaged_under_autocast,
+        output_that_only_stock_rebuilds_from,
     )
 }
+CASES["critic_under_autocast"] = functools.partial(critic_stepped_under_autocast, fused=False)
+CASES["fused_under_autocast"] = functools.partial(critic_stepped_under_autocast, fused=True)
 CASES["queue_refilled_inside"] = functools.partial(queue_under_autocast, is_refilled_inside=True)
 CASES["queue_refilled_after"] = functools.partial(queue_under_autocast, is_refilled_inside=False)
 
@@ -111,7 +153,8 @@ def check_against_eager(name, compiler):
 
     expected = results(lambda function: function)
     actual = results(functools.partial(torch.compile, backend=fxpasses.Backend(None, compiler)))
-    assert (actual - expected).norm() < (1e-2 if "queue" in name else 1e-5) * expected.norm()
+    tolerance = 1e-2 if "queue" in name or "autocast" in name else 1e-5
+    assert (actual - expected).norm() < tolerance * expected.norm()
 
 
 @pytest.mark.parametrize("name", CASES)

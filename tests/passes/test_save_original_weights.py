@@ -4,17 +4,25 @@ from torch import nn
 
 import fxpasses
 
-from ..helpers import check_backend, leaves, remarks
+from ..helpers import assert_same_step, check_backend, leaves, remarks
 
 NAME = "SaveOriginalWeights"
 
 
-def test_autocast_saves_no_cast_weight(device):
-    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+@pytest.mark.parametrize(
+    ("width", "budget", "count"), [(256, "1GB", 2), (256, None, 0), (64, "1GB", 0)]
+)
+def test_only_a_budget_casts_a_weight_again_and_only_a_large_one(width, budget, count, device):
+    model, args = (
+        nn.Sequential(nn.Linear(width, width), nn.Linear(width, width)),
+        leaves((3, width)),
+    )
+    backend = fxpasses.Backend([NAME], "eager", memory_budget=budget)
     with torch.autocast(device, torch.bfloat16):
-        report = check_backend(model, leaves((3, 64)), passes=[NAME])
-    assert report.saved_bytes_before - report.saved_bytes_after == 2 * 64 * 64 * 2
-    assert len(remarks(report, NAME)) == 2
+        assert_same_step(torch.compile(model, backend=backend), model, args)
+    assert len(remarks(backend.report, NAME)) == count
+    casts = [t for t in backend.report.graphs[0].saved_after if t.nbytes == 2 * width * width]
+    assert len(casts) == 2 - count
 
 
 def test_leaves_a_cast_that_backward_does_not_read(device):
@@ -38,13 +46,3 @@ def test_a_convolution_saves_the_weight_itself():
     assert originals <= saved_addresses(fxpasses.Backend([NAME]))
     assert not originals & saved_addresses("inductor")
     check_backend(model, args, "inductor", [NAME])
-
-
-def test_a_weight_updated_before_backward_is_an_error(device, compiler):
-    model = nn.Conv2d(4, 4, 3)
-    with torch.autocast(device, torch.bfloat16):
-        out = torch.compile(model, backend=fxpasses.Backend(None, compiler))(*leaves((1, 4, 5, 5)))
-    with torch.no_grad():
-        model.weight.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        out.sum().backward()

@@ -105,6 +105,61 @@ def broken(part, x, batch):
     return x.sin()
 
 
+def top_k(part, x, batch):
+    h = F.gelu(part.inner(x))
+    return h * (h >= h.topk(3).values[:, -1:])
+
+
+def above_the_median(part, x, batch):
+    h = F.silu(part.inner(x))
+    return (h - h.median(1, keepdim=True).values).relu()
+
+
+def with_maximum(dim):
+    def body(part, x, batch):
+        h = F.gelu(part.inner(x))
+        return h + h.amax(dim, keepdim=True)
+
+    return lambda: Part(body, inner=linear())
+
+
+def routed(part, x, batch):
+    h = part.inner(x).tanh()
+    return h * h.gather(1, h.argmax(1, keepdim=True))
+
+
+def sharp_attention(part, x, batch):
+    h = part.inner(x)
+    return (h @ h.T * 8).softmax(-1) @ h
+
+
+def fused_attention(part, x, batch):
+    h = part.inner(x).view(2, 1, ROWS // 2, WIDTH)
+    return F.scaled_dot_product_attention(h * 2, h.flip(2), h).view(ROWS, WIDTH)
+
+
+def force(part, x, batch):
+    x = x if x.requires_grad else x + part.weight
+    return torch.autograd.grad(part.inner(x).sum(), x, create_graph=True)[0]
+
+
+def slope(part, x, batch):
+    return torch.func.grad(lambda x: part.inner(x).float().sum())(x)
+
+
+def tangent(part, x, batch):
+    return sum(torch.func.jvp(lambda x: (x * part.weight).sin(), (x,), (x.cos(),)))
+
+
+def masked_rows(part, x, batch):
+    rows = part.inner(x[batch.labels % 3 > 0])
+    return x + rows.sum(0) / ROWS
+
+
+def smooth():
+    return nn.Sequential(linear(), nn.Tanh(), linear(), nn.Tanh())
+
+
 LAYERS = {
     "linear": plain(linear),
     "mlp": plain(lambda: nn.Sequential(linear(), nn.GELU(), linear())),
@@ -154,6 +209,18 @@ LAYERS = {
     "written through data": function(written_through_data),
     "checkpoint": lambda: Part(checkpointed, inner=nn.Sequential(nn.Tanh(), linear(), nn.SiLU())),
     "graph break": function(broken),
+    "top k": lambda: Part(top_k, inner=linear()),
+    "above the median": lambda: Part(above_the_median, inner=linear()),
+    "maximum of each row": with_maximum(1),
+    "maximum of each column": with_maximum(0),
+    "threshold": plain(lambda: nn.Sequential(linear(), nn.GELU(), nn.Hardshrink(0.3), linear())),
+    "routed": lambda: Part(routed, inner=linear()),
+    "sharp attention": lambda: Part(sharp_attention, inner=linear()),
+    "fused attention": lambda: Part(fused_attention, inner=linear()),
+    "force": lambda: Part(force, weight=(WIDTH,), inner=smooth()),
+    "slope": lambda: Part(slope, inner=smooth()),
+    "tangent": function(tangent, weight=(WIDTH,)),
+    "masked rows": lambda: Part(masked_rows, inner=smooth()),
 }
 
 
@@ -234,6 +301,12 @@ LOSSES = {
     ),
     "entropy": lambda logits, labels, hidden: (
         (logits.softmax(-1) * logits.log_softmax(-1))[::2].sum(-1) * hidden[::2, 0]
+    ),
+    "margin to the best": lambda logits, labels, hidden: F.softplus(
+        logits.amax(1) - logits.gather(1, labels[:, None])[:, 0]
+    ).mean(),
+    "best classes": lambda logits, labels, hidden: (
+        (logits * (logits >= logits.topk(5).values[:, -1:])).logsumexp(1).mean().square()
     ),
     "stored": stored,
     "copied": copied,

@@ -2,7 +2,8 @@
 
 Run `python -m tests.sweeps.programs [--compiler inductor] [--first N] [--count N] [SEED...]`.
 
-Where eager mode and stock Inductor agree, fxpasses must agree too, and must not raise.
+Where eager mode and stock Inductor agree, fxpasses must agree too, and must not raise. Every tenth
+program runs through Inductor, and the others without generated code.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ from .program_parts import CLASSES, LAYERS, LOSSES, ROWS, WIDTH
 
 TARGETS = ("input", "extra", "labels", "buffers", "weights", "vectors", "outputs", "statistics")
 NOTABLE = {"ChunkCrossEntropy": ", with a chunked head", "CutIntoSegments": ", in segments"}
+STEPS = ("step between backwards", "fused step between backwards")
 REFUSALS = "support double backward|donated buffers"
 
 
@@ -60,7 +62,9 @@ def draw(seed):
         autocast=choose.choice([None] * 4 + [torch.bfloat16, torch.bfloat16, torch.float16]),
         writes=[(t, choose.choice(routes)) for t in choose.sample(TARGETS, choose.randint(0, 2))],
         forwards=choose.choice([1, 1, 2]),
-        ending=choose.choice(["backward"] * 5 + ["retain_graph"] * 2 + ["second derivative"]),
+        ending=choose.choice(
+            ["backward"] * 5 + ["retain_graph"] * 2 + ["second derivative", *STEPS]
+        ),
         depth=choose.choice([1, 3]),
         budget=choose.choice([None, None, None, 0, 0, choose.random()]),
     )
@@ -150,6 +154,13 @@ def observe(program, backend=None):
     loss = sum(terms)
     if program.ending == "retain_graph":
         loss.backward(retain_graph=True)
+    elif program.ending in STEPS:
+        # As a GAN steps its critic, and then takes its generator's gradients through it.
+        critic = [p for p in (*model.layers[-1].parameters(), model.head.weight) if p.requires_grad]
+        leaves = [leaf for leaf in leaves if all(leaf is not weight for weight in critic)]
+        loss.backward(inputs=critic, retain_graph=True)
+        seen += [weight.grad.clone() for weight in critic if weight.grad is not None]
+        torch.optim.SGD(critic, 0.1, fused="fused" in program.ending).step()
     elif program.ending == "second derivative":
         slopes = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
         loss = loss + sum(slope.square().sum() for slope in slopes)
@@ -166,7 +177,15 @@ def observe_ours(program, compiler, backends):
     if not program.budget or not (ways := backends[-1].report.tradeoffs):
         return seen
     budget = ways[0].peak_bytes + program.budget * (ways[-1].peak_bytes - ways[0].peak_bytes)
-    return observe(program, fxpasses.Backend(compiler=compiler, memory_budget=budget + 1))
+    while True:
+        try:
+            backend = fxpasses.Backend(compiler=compiler, memory_budget=f"{budget + 1}B")
+            return observe(program, backend)
+        except fxpasses.MemoryBudgetError as refused:
+            # A report's figures are for the graphs alone, and for a backward that frees them.
+            if refused.least_bytes <= budget or not re.search("eager|retain_graph", str(refused)):
+                raise
+            budget = refused.least_bytes
 
 
 def agree(first, second, program):
@@ -193,6 +212,9 @@ def verdict(program, compiler):
         return "right" + "".join(notes if program.budget is None else [", under a budget"])
     if error and program.ending == "second derivative" and re.search(REFUSALS, error):
         return "a second derivative that raises"
+    is_stepped = program.ending in STEPS and program.budget is not None
+    if error and is_stepped and "modified by an inplace operation" in error:
+        return "a step before backward that raises under a budget"
     stock, stock_error = attempt(observe, program, stock_backend(compiler))
     # With private copies of what it saves, eager gives the gradient of the forward that ran.
     # A checkpoint would still read its weights again.
@@ -208,8 +230,6 @@ def verdict(program, compiler):
         return "skipped: stock Inductor differs from eager"
     if agree(ours, stock, program):
         return "right"
-    if program.autocast and "weights" in dict(program.writes):
-        return "excepted: a weight is written to under autocast"
     if not error and not agree(expected, undisturbed, program):
         ours_is = "right" if agree(ours, undisturbed, program) else "wrong in another way"
         return f"excepted: the write makes eager's and stock's gradients wrong; ours is {ours_is}"
@@ -218,9 +238,13 @@ def verdict(program, compiler):
 
 @contextlib.contextmanager
 def small_thresholds():
-    """So that these small masks are packed, these small heads chunked and these blocks cut."""
+    """So that these small masks are packed, these small heads chunked and these blocks cut.
+
+    Dynamo also keeps inner derivatives and masked rows in its graph.
+    """
     least = {"smallest_packed_bytes": 1, "smallest_segment_bytes": 1}
     with (
+        torch._dynamo.config.patch(trace_autograd_ops=True, capture_dynamic_output_shape_ops=True),
         mock.patch.multiple(CPU, **least, smallest_logits_bytes=4 * 7 * CLASSES),
         mock.patch.multiple(
             choice, FEWEST_REPEATED_STEPS=1, MOST_ADDED_SHARE=100, NEGLIGIBLE_BYTES=1
@@ -234,7 +258,7 @@ def sweep(names, compiler, first=None, count=None):
     start = first or 0
     with small_thresholds():
         for seed in list(map(int, names)) or range(start, start + (count or 1000)):
-            yield seed, verdict(draw(seed), compiler)
+            yield seed, verdict(draw(seed), "inductor" if seed % 10 == 9 else compiler)
 
 
 if __name__ == "__main__":

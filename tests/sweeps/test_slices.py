@@ -6,6 +6,7 @@ import pytest
 
 from ..helpers import slow
 from . import programs, samples, views
+from .once_wrong import ONCE_WRONG
 
 OPERATORS = ["stft", "zeros_like", "index_select", "matrix_exp", "nn.functional.batch_norm"]
 OPERATORS += ["view_as_complex", "roll", "nn.functional.max_pool2d", "linalg.qr", "tril"]
@@ -33,13 +34,18 @@ def test_pytorchs_own_samples(seed, device):
     assert list(verdicts.values()).count("right, rewritten") >= 8
 
 
-# The last are those that once failed.
-@pytest.mark.parametrize(
-    "seeds", [range(10), slow(range(10, 20)), [20, 503, 748, 837, 1222, 1868, 2150, 4072]]
-)
+@pytest.mark.parametrize("seeds", [range(9), slow(range(9, 30))])
 def test_random_programs_that_write(seeds, device):
     if device != "cpu":
         pytest.skip("the programs write through NumPy")
     verdicts = dict(programs.sweep(seeds, "eager"))
     assert {seed: v for seed, v in verdicts.items() if v.startswith("FAILED")} == {}
     assert sum(verdict.startswith("right") for verdict in verdicts.values()) >= 1
+
+
+@pytest.mark.parametrize("name", ONCE_WRONG)
+def test_programs_that_were_once_wrong(name, device):
+    if device != "cpu":
+        pytest.skip("the programs write through NumPy")
+    with programs.small_thresholds():
+        assert programs.verdict(ONCE_WRONG[name], "eager").startswith(("right", "a second"))

@@ -142,7 +142,7 @@ def _form(
         if not take_gradients_early(Regions(graph, heads)):
             return None
         graph.eliminate_dead_code()
-    calls = outline(graph, heads, is_compiled=context.generates_code)
+    calls = outline(graph, heads, is_compiled=context.compiler == "inductor")
     if context.stock is not None:
         _protect_operands(trial, context)
     runs = sum(len(arguments(call)["lefts"]) for call in calls)

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from ... import _torch
 from ...graph.builder import refresh_value
 from ...graph.listing import dtype_name
-from ...graph.nodes import arguments, tensor_of, value_of
+from ...graph.nodes import arguments, tensor_of, torch_name, value_of
 from ...graph.rows import Layout, Reading, Use, Work, are_equal, reading, shape_of, whole
 from ...memory.live_bytes import peak_of_inference
 from ...runtime.chunk_body import Columns
@@ -55,8 +55,8 @@ class Body:
     def source(self) -> str:
         return self._graph.python_code("self").src.strip()
 
-    def temporaries(self, inputs: Sequence[torch.Tensor]) -> int:
-        """The bytes that Inductor's code will allocate for each element of the logits."""
+    def temporaries(self, inputs: Sequence[torch.Tensor], *, fuses: bool) -> int:
+        """The bytes that it will allocate for each element of the logits."""
         logits, widths = value_of(self.heads[0]), [shape_of(head)[1] for head in self.heads]
         with logits.fake_mode:
             buffers, results = (
@@ -69,7 +69,7 @@ class Body:
                     node.meta["val"] = next(examples)
                 elif node.op == "call_function":
                     refresh_value(node)
-        return round(peak_of_inference(self._graph) / elements_of(self.heads[0]))
+        return round(peak_of_inference(self._graph, fuses=fuses) / elements_of(self.heads[0]))
 
     def _fill_buffers(self) -> dict[int, Node]:
         """A tail's wide operand takes the place of a head's result, where there is one to spare."""
@@ -135,10 +135,24 @@ class Body:
             # Such as the one-hot rows of a gradient, which the labels make and no head.
             found = reading(node, use.layout) if len(use.shape) == len(shape_of(node)) else None
             found = found if found and found.work not in (Work.ALONG_CLASSES, Work.PART) else None
+        elif not (self.by_classes or use.is_broadcast) and len(use.shape) == len(shape_of(node)):
+            # The sums of such rows too, or without generated code the rows would exist whole.
+            found = reading(node, use.layout)
+            is_sum = found and found.work is Work.ALONG_CLASSES and torch_name(node) == "sum"
+            found = found if found and is_sum and all(map(self._is_spread, found.uses)) else None
         key = node, use.layout, tuple(map(_torch.sizes.expression, use.shape))
         if key not in self._values:
             self._values[key] = self._computed(use, found) if found else self._input(use)
         return self._values[key]
+
+    def _is_spread(self, use: Use) -> bool:
+        """Whether it is as wide as a head, and made from rows' and classes' values alone."""
+        is_wide = any(are_equal(shape_of(head)[1], use.width) for head in self.heads)
+        found = is_wide and use.node not in self._regions.members and reading(use.node, use.layout)
+        if not found or found.work not in (Work.ELEMENTS, Work.NOTHING, Work.FILL):
+            return False
+        wide = (n for n in found.uses if n.layout.classes is not None and not is_shared(n))
+        return all(map(self._is_spread, wide))
 
     def _input(self, given: Input) -> Node:
         node = self._placeholder("given")

@@ -86,7 +86,7 @@ def _call(loop: Loop, body: Body, is_compiled: bool) -> Node:
     inputs = [_input(build, given, body.heads[0]) for given in body.inputs]
     program = Program(
         *(body.source, tuple(body.buffers), tuple(body.results), tuple(tails)),
-        temporaries=body.temporaries([value_of(node) for node in inputs]),
+        temporaries=body.temporaries([value_of(node) for node in inputs], fuses=is_compiled),
         by_classes=body.by_classes,
         is_compiled=is_compiled,
     )
