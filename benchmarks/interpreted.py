@@ -19,13 +19,14 @@ SIZE = Size(layers=1, divisor=SMALL)
 TOLERANCE = 1e-4
 
 
-def check(name: str) -> tuple[str, float]:
+def check(name: str, budget: str | None) -> tuple[str, float]:
     """The reference, and our error against it."""
     on_cpu = build(name, SIZE, "cpu", torch.float32)
     with computing_values():
         # Both jobs draw their weights from the CPU's generator, and so are equal.
         job = build(name, SIZE, "cuda", torch.float32)
-        ours = gradients_of(job, torch.compile(job.function, backend=fxpasses.Backend()))
+        backend = fxpasses.Backend(memory_budget=budget)
+        ours = gradients_of(job, torch.compile(job.function, backend=backend))
         if job.has_dropout:  # Only stock draws the same masks.
             return "stock", relative_error(ours, gradients_of(job, torch.compile(job.function)))
     return "eager on the CPU", relative_error(ours, gradients_of(on_cpu, on_cpu.function))
@@ -34,14 +35,15 @@ def check(name: str) -> tuple[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="+", metavar="ROW", choices=JOBS, help="any of %(choices)s")
-    names = parser.parse_args().rows
+    parser.add_argument("--memory-budget", help="such as min")
+    options = parser.parse_args()
     if not library.is_simulated():
         parser.error("run this through scripts/simulate-cuda")
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, so each row is a process.
     table = Table(f"Interpreted, float32, {SIZE}.", ["Row", "Against", "Gradient error"])
     wrong = []
-    for name in names:
-        reference, error = in_new_process(check, name)
+    for name in options.rows:
+        reference, error = in_new_process(check, name, options.memory_budget)
         table.add([f"`{name}`", reference, f"{error:.1e}"])
         if not error < TOLERANCE:
             wrong.append(name)

@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch
 from .builder import Builder
+from .draws import is_drawn_in_a_later_reduction
 from .effects import effects_of
 from .handoff import Handoff
 from .modes import Modes, modes_before
@@ -161,6 +162,13 @@ class _Splitter:
             if is_returned or node in segment.told:
                 results.append(copies[node])
                 segment.outputs.append((node, node in segment.told, is_returned))
+        # Nothing reads these sums. They draw the dropout before them into a reduction.
+        for node, is_read_later, _ in list(segment.outputs):
+            is_tensor = is_read_later and node in self._handoffs
+            if is_tensor and is_drawn_in_a_later_reduction(node, {*segment.steps}):
+                build = Builder(segment.graph.output_node(), origin=node)
+                results.append(build.call("sum", build.call("detach", copies[node]), -1))
+                segment.outputs.append((results[-1], False, False))
         return results
 
     def _readers(self, node: Node) -> set[int]:

@@ -146,6 +146,7 @@ class Agenda:
             for claim in self._claims
             if place in (claim.forward if is_forward else self._in_backward(claim))
             and isinstance(claim.node, Node)
+            and claim.nbytes
         ]
         is_all_held = self.outlook.retains and not is_forward
         for at, ((call, i), pick) in enumerate(zip(self.places, schedule.picks, strict=True)):

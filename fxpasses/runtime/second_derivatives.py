@@ -22,11 +22,11 @@ def refusing_second_derivatives(compiled: Callable[..., Any]) -> Callable[..., A
             return compiled(*args)
         earlier = _makers(trained)
         with torch.enable_grad():
-            link = functools.partial(_linked, _LinkedZero.apply(*trained))
+            hook = functools.partial(_linked, _Link.apply(*trained))
         results = compiled(*args)
         # A gradient also comes in through an input that the graph has written to.
         for node in _makers([*results, *trained]) - earlier:
-            node.register_prehook(link)
+            node.register_prehook(hook)
         return results
 
     return run
@@ -38,18 +38,18 @@ def _makers(values: Iterable[Any]) -> set[Any]:
     return {each.grad_fn for tensor in made for each in _torch.tensors.with_base(tensor)} - {None}
 
 
-def _linked(zero: Tensor, gradients: Sequence[Tensor | None]) -> tuple[Any, ...] | None:
+def _linked(link: Tensor, gradients: Sequence[Tensor | None]) -> tuple[Any, ...] | None:
     if not torch.is_grad_enabled():
         return None
-    return tuple(each if each is None else each + zero.to(each.dtype) for each in gradients)
+    return tuple(each if each is None else each + link.sum().to(each.dtype) for each in gradients)
 
 
-class _LinkedZero(torch.autograd.Function):
-    """A zero that autograd takes to depend on `inputs`, of which it keeps none alive."""
+class _Link(torch.autograd.Function):
+    """An empty tensor that autograd takes to depend on `inputs`, of which it keeps none alive."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        return torch.zeros((), device="cpu")
+        return torch.empty(0, device="cpu")
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

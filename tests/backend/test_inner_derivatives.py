@@ -24,7 +24,7 @@ INNER = {
     "autograd.grad": by_autograd,
     "func.grad": lambda model, x: torch.func.grad(lambda x: model(x).square().sum())(x),
     "jvp": lambda model, x: sum(torch.func.jvp(model, (x,), (x.cos(),))),
-    "vmap": lambda model, x: torch.vmap(model)(x.view(4, -1, 32)),
+    "vmap": lambda model, x: torch.vmap(lambda x: model(x))(x.view(4, -1, 32)),
 }
 
 

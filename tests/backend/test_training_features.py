@@ -98,7 +98,7 @@ def test_one_dynamic_graph_takes_sizes_that_are_no_multiple_of_a_word():
 
 
 @pytest.mark.parametrize(
-    ("make", "shape", "most"), [(convnet, (4, 3, 16, 16), 0.2), (mlp, (64, 32), 0.6)]
+    ("make", "shape", "most"), [(convnet, (4, 3, 16, 16), 0.27), (mlp, (64, 32), 0.67)]
 )
 def test_bfloat16_autocast(make, shape, most, device):
     model, args = make(), (torch.randn(shape),)

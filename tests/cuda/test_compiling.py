@@ -1,5 +1,9 @@
 """What only CUDA's build shows. These read no values, so `scripts/simulate-cuda` can run them."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -104,3 +108,12 @@ def test_a_budget_rounds_as_the_allocator_does(size):
     with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
         taken = peak_of(lambda: [torch.empty(size, dtype=torch.uint8) for _ in range(30)], "cuda")
     assert taken == pytest.approx(30 * allocated(size, torch.device("cuda")), abs=30)
+
+
+def test_backwards_masks_are_forwards_in_tritons_interpreter():
+    if "SIMULATED_CUDA" not in os.environ:
+        pytest.skip("a real GPU checks this with scripts/gpu")
+    command = [sys.executable, "-m", "tests.cuda.interpreted_dropout"]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
