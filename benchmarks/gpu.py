@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import math
 import multiprocessing
 import statistics
@@ -26,18 +27,25 @@ PARTS = {
     "gradients": ["Error, stock", "Error, fxpasses"],
     "memory": ["Stock peak, MiB", "Peak, checkpointed", "Peak, fxpasses"],
     "time": ["Stock step, ms", "Time, checkpointed", "Time, fxpasses"],
+    "budgets": [
+        *("Checkpointed peak, MiB", "Within it: peak", "Within it: time"),
+        *("`min`: peak", "`min`: time", "Error, budgets"),
+    ],
 }
 LEGEND = {
     "gradients": "Errors are the gradients' distance from eager's, over their norm.",
     "memory": "Peaks are ratios to stock Inductor.",
     "time": "Times are ratios to stock Inductor.",
+    "budgets": "Under budgets, peaks and times are ratios to checkpointing.",
 }
 # bfloat16 rounds by 2**-8. A deep model amplifies that, so stock's error sets the bar above this.
 TOLERANCE = 0.02
 SECONDS_A_ROUND = 0.05
+# With no rows named. Between them they have dropout, LoRA and a chunked head.
+FIRST_ROWS = ["bert_large", "llama_8b_lora", "qwen_05b"]
 
 Functions = dict[str, Callable[..., Any]]
-Figures = dict[str, tuple[float, ...]]  # By part, in the order of its columns.
+Figures = dict[str, tuple[Any, ...]]  # By part, in the order of its columns.
 
 
 class Settings(NamedTuple):
@@ -94,6 +102,38 @@ def times(job: Job, functions: Functions, settings: Settings) -> tuple[float, fl
     return 1000 * seconds, ratios["checkpointed"], ratios["fxpasses"]
 
 
+def under_budgets(job: Job, functions: Functions, settings: Settings) -> tuple[float, ...]:
+    """Within checkpointing's peak, and with "min". It raises unless each holds.
+
+    The error is against stock, whose dropout masks a budget has to keep.
+    """
+
+    def peak(function: Callable[..., Any]) -> int:
+        found = memory(functools.partial(job.forward, function), settings.device).peak
+        job.drop_gradients()
+        return found
+
+    def within(budget: int | str) -> tuple[Callable[..., Any], int]:
+        backend = fxpasses.Backend(memory_budget=budget)
+        function = torch.compile(job.function, backend=backend)
+        job.step(function)
+        if (found := peak(function)) > (planned := backend.report.peak_bytes_after):
+            raise RuntimeError(
+                f"under {budget} the step peaks at {found}, and {planned} is planned"
+            )
+        return function, planned
+
+    bound, (least, least_bytes) = peak(job.checkpointed), within("min")
+    ours = {"within": within(max(bound, least_bytes))[0], "min": least}
+    steps = {name: functools.partial(job.step, f) for name, f in (functions | ours).items()}
+    steps = {name: steps[name] for name in ("checkpointed", *ours)}
+    ratios = time_ratios(steps, "checkpointed", settings.rounds)
+    stock = gradients_of(job, functions["stock"])
+    errors = [relative_error(gradients_of(job, function), stock) for function in ours.values()]
+    pairs = ((peak(function) / bound, ratios[name]) for name, function in ours.items())
+    return bound / MIB, *itertools.chain(*pairs), torch.tensor(errors).max().item()
+
+
 def measure(name: str, settings: Settings, results: Connection) -> None:
     job = build(name, settings.size, settings.device)
     functions = {
@@ -107,30 +147,46 @@ def measure(name: str, settings: Settings, results: Connection) -> None:
         "gradients": lambda: gradient_errors(job, functions),
         "memory": lambda: peaks(job, functions, settings.device),
         "time": lambda: times(job, functions, settings),
+        "budgets": lambda: under_budgets(job, functions, settings),
     }
-    results.send({part: parts[part]() for part in settings.parts})
+    for part in settings.parts:
+        results.send({part: parts[part]()})
 
 
-def measure_until(deadline: float, name: str, settings: Settings) -> Figures | str:
-    """The figures, or why there are none. A row is a process, so that a crash spares the rest."""
+def measure_until(deadline: float, name: str, settings: Settings) -> tuple[Figures, str]:
+    """The parts that were finished, and why any other was not.
+
+    A row is a process, so that a crash spares the rest.
+    """
     if time.monotonic() >= deadline:
-        return "out of time"
+        return {}, "out of time"
     context = multiprocessing.get_context("spawn")
     results, sender = context.Pipe(duplex=False)
     process = context.Process(target=measure, args=(name, settings, sender))
     process.start()
     process.join(max(0, deadline - time.monotonic()))
-    is_late = process.is_alive()
+    problem = "out of time" if process.is_alive() else f"failed with status {process.exitcode}"
     process.kill()
     process.join()
-    if results.poll():
-        return results.recv()
-    return "out of time" if is_late else f"failed with status {process.exitcode}"
+    figures: Figures = {}
+    while results.poll():
+        figures |= results.recv()
+    return figures, problem if len(figures) < len(settings.parts) else ""
 
 
 def is_wrong(figures: Figures) -> bool:
     stock, ours = figures.get("gradients", (0, 0))
-    return not ours <= max(TOLERANCE, 2 * stock)
+    errors = ours, figures.get("budgets", (0,))[-1]
+    return not all(error <= max(TOLERANCE, 2 * stock) for error in errors)
+
+
+def without_values(figures: Figures) -> Figures:
+    """What a simulation measures: the peaks."""
+    kept = {part: values for part, values in figures.items() if part == "memory"}
+    if "budgets" in figures:
+        bound, within, _, least, _, _ = figures["budgets"]
+        kept["budgets"] = bound, within, None, least, None, None
+    return kept
 
 
 def cells(figures: Figures, parts: list[str]) -> list[str]:
@@ -138,6 +194,7 @@ def cells(figures: Figures, parts: list[str]) -> list[str]:
         "gradients": (".1e", ".1e"),
         "memory": (".0f", ".2f", ".2f"),
         "time": (".1f", ".2f", ".2f"),
+        "budgets": (".0f", ".2f", ".2f", ".2f", ".2f", ".1e"),
     }
     texts = []
     for part in parts:
@@ -150,9 +207,13 @@ def cells(figures: Figures, parts: list[str]) -> list[str]:
 def geometric_means(rows: list[Figures]) -> Figures:
     """Of the ratios, which follow stock's own figure."""
     means = {}
-    for part in rows[0].keys() - {"gradients"}:
+    for part in set.intersection(*map(set, rows)) - {"gradients"}:
         _, *columns = zip(*(row[part] for row in rows), strict=True)
-        means[part] = (None, *map(statistics.geometric_mean, columns))
+        ratios = (
+            None if None in each or 0 in each else statistics.geometric_mean(each)
+            for each in columns
+        )
+        means[part] = (None, *ratios)
     return means
 
 
@@ -173,6 +234,7 @@ def parse() -> tuple[list[str], Settings, argparse.Namespace]:
     parser.add_argument("--minutes", type=float, default=8.5, help="when to stop")
     parser.add_argument("--output", type=Path, default=Path("gpu.md"))
     options = parser.parse_args()
+    options.rows = options.rows or FIRST_ROWS
     names, size = chosen_jobs(parser, options)
     if options.rounds < 1 or not 0 < options.minutes < math.inf:
         parser.error("--rounds and --minutes must be positive")
@@ -198,14 +260,14 @@ def main() -> None:
     rows, problems = [], []
     for name in names:
         start = time.monotonic()
-        figures = measure_until(deadline, name, settings)
-        if isinstance(figures, str):
-            problems.append(f"`{name}`: {figures}.")
-            table.add([f"`{name}`", figures])
+        figures, problem = measure_until(deadline, name, settings)
+        problems += [f"`{name}`: {problem}."] if problem else []
+        if not figures:
+            table.add([f"`{name}`", problem])
             continue
         if simulated:
-            figures = {part: values for part, values in figures.items() if part == "memory"}
-        if is_wrong(figures):
+            figures = without_values(figures)
+        elif is_wrong(figures):
             problems.append(f"`{name}`: the gradients are wrong.")
         rows.append(figures)
         table.add([f"`{name}`", *cells(figures, settings.parts)])

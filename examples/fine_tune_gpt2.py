@@ -1,34 +1,44 @@
-"""Fine-tune DistilGPT-2 beside eager mode. Needs the `models` extra, and downloads the model."""
+"""Fine-tune all of DistilGPT-2 on Python's help pages: with gradient checkpointing, and then under
+a memory budget. It needs the `models` extra, and downloads the model.
+"""
 
-import copy
+import argparse
+import functools
+from collections.abc import Callable
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from loop import print_table, train
+from peak import DEVICE
+from torch.utils.checkpoint import checkpoint
+from trainers import pretrained_model, sequences
 
-NAME = "distilbert/distilgpt2"
-TEXT = "A view shares memory with its base, so a write to one shows in the other. " * 64
+import fxpasses
 
-tokens = (
-    AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids[0, :1024].view(8, 128)
-)
-# Without dropout the two runs can be compared step by step.
-eager = AutoModelForCausalLM.from_pretrained(
-    NAME, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0
-).train()
-eager.loss_type = (
-    "ForCausalLM"  # Left unset, it makes transformers log a warning and break the graph.
-)
-ours = copy.deepcopy(eager)
-ours.compile(backend="fxpasses")
 
-optimizers = {model: torch.optim.AdamW(model.parameters(), lr=5e-5) for model in (eager, ours)}
-for step in range(5):
-    losses = []
-    for model, optimizer in optimizers.items():
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    print(f"step {step}: eager {losses[0]:.5f}, fxpasses {losses[1]:.5f}")
-    torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-4)
+def loss_of(model: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+    return lambda tokens: model(input_ids=tokens, labels=tokens).loss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--memory-budget", default="600MB")
+    parser.add_argument("--compiler", default="inductor", choices=["inductor", "eager"])
+    parser.add_argument("--length", type=int, default=512, help="tokens in a sequence")
+    parser.add_argument("--layers", type=int, default=6, help="keep only the first few")
+    options = parser.parse_args()
+    backend = fxpasses.Backend(compiler=options.compiler, memory_budget=options.memory_budget)
+    batches = torch.tensor(sequences(options.length)[:10], device=DEVICE).split(2)
+
+    model = pretrained_model(options.layers).to(DEVICE).train()
+    for block in model.transformer.h:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    rows = [train("checkpointing", loss_of(model), model.parameters(), batches)]
+
+    model = pretrained_model(options.layers).to(DEVICE).train()
+    loss = torch.compile(loss_of(model), backend=backend)  # The one line that changes.
+    rows.append(train(f"fxpasses, {options.memory_budget}", loss, model.parameters(), batches))
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,10 +1,15 @@
-"""Train one model under stock Inductor and under fxpasses, and compare what backward holds."""
+"""Train a small model with gradient checkpointing, and then under a memory budget. No download."""
 
+import argparse
 import copy
 
 import torch
-from tabulate import tabulate
+from loop import print_table, train
+from peak import DEVICE
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxpasses
 
 
 class Block(nn.Sequential):
@@ -13,35 +18,34 @@ class Block(nn.Sequential):
         super().__init__(nn.LayerNorm(width), wide, nn.GELU(), nn.Linear(4 * width, width))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + nn.functional.dropout(super().forward(x), 0.1)
+        return x + super().forward(x)
 
 
-def train(model: nn.Module, backend: str, x: torch.Tensor) -> tuple[float, float, float]:
-    """MiB saved for backward, and the first and the last loss."""
-    model = copy.deepcopy(model)
-    compiled = torch.compile(model, backend=backend)  # The one line that changes.
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-    alive_anyway = {tensor.untyped_storage().data_ptr() for tensor in (x, *model.parameters())}
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--memory-budget", default="80MB")
+    parser.add_argument("--compiler", default="inductor", choices=["inductor", "eager"])
+    options = parser.parse_args()
+    backend = fxpasses.Backend(compiler=options.compiler, memory_budget=options.memory_budget)
     torch.manual_seed(0)
-    losses = []
-    for _ in range(5):
-        out = compiled(x)
-        storages = [tensor.untyped_storage() for tensor in out.grad_fn.saved_tensors]
-        saved = {s.data_ptr(): s.nbytes() for s in storages if s.data_ptr() not in alive_anyway}
-        loss = nn.functional.mse_loss(out, x.tanh())
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    return sum(saved.values()) / 2**20, losses[0], losses[-1]
+    model = nn.Sequential(*(Block(128) for _ in range(8))).to(DEVICE)
+    peer, batches = copy.deepcopy(model), torch.randn(6, 8192, 128, device=DEVICE).unbind()
+
+    def checkpointed(x: torch.Tensor) -> torch.Tensor:
+        for block in peer:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x.square().mean()
+
+    @torch.compile(backend=backend)  # The one line that changes.
+    def within_budget(x: torch.Tensor) -> torch.Tensor:
+        return model(x).square().mean()
+
+    rows = [
+        train("checkpointing", checkpointed, peer.parameters(), batches),
+        train(f"fxpasses, {options.memory_budget}", within_budget, model.parameters(), batches),
+    ]
+    print_table(rows)
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = nn.Sequential(*(Block(128) for _ in range(3))).to(device)
-    x = torch.randn(16, 256, 128, device=device)
-    print("Compiling twice; the first run takes about a minute.")
-    rows = [(backend, *train(model, backend, x)) for backend in ("inductor", "fxpasses")]
-    headers = ["backend", "saved for backward, MiB", "first loss", "last loss"]
-    print(tabulate(rows, headers, floatfmt=("", ".1f", ".5f", ".5f")))
+    main()

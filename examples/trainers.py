@@ -1,4 +1,4 @@
-"""What the two examples of trainers share: a model, its text, and the measuring of steps."""
+"""What the examples on DistilGPT-2 share: the model, its text, and measuring a trainer."""
 
 import argparse
 import pydoc_data.topics
@@ -23,16 +23,20 @@ def parse_options(description: str) -> argparse.Namespace:
     return parser.parse_args()
 
 
-def lora_model(layers: int) -> torch.nn.Module:
+def pretrained_model(layers: int) -> torch.nn.Module:
     """Dropout is off, so that two runs have the same losses."""
     hf.set_seed(0)
     model = hf.AutoModelForCausalLM.from_pretrained(
         MODEL, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, use_cache=False
     )
     del model.transformer.h[layers:]
-    model.loss_type = "ForCausalLM"
+    model.loss_type = "ForCausalLM"  # Left unset, it logs a warning, which breaks the graph.
+    return model
+
+
+def lora_model(layers: int) -> torch.nn.Module:
     lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True)
-    return peft.get_peft_model(model, lora)
+    return peft.get_peft_model(pretrained_model(layers), lora)
 
 
 def sequences(length: int) -> list[list[int]]:

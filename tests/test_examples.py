@@ -17,16 +17,18 @@ def output_of(name, capsys, *argv):
     return capsys.readouterr().out
 
 
-@pytest.mark.inductor
-@pytest.mark.slow
-def test_train(capsys):
-    stock, ours = (
-        [float(cell) for cell in line.split()[1:]]
-        for line in output_of("train.py", capsys).splitlines()[-2:]
-    )
-    assert ours[0] < stock[0]
-    assert ours[1:] == pytest.approx(stock[1:], abs=1e-4)
-    assert ours[2] < ours[1]
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        slow("train.py", []),
+        slow("fine_tune_gpt2.py", ["--compiler=eager", "--layers=1", "--length=256"]),
+    ],
+)
+def test_a_budget_peaks_below_checkpointing_with_its_losses(name, options, capsys):
+    lines = output_of(name, capsys, *options).splitlines()
+    peer, ours = ([*map(float, line.split()[-4:])] for line in lines[-2:])
+    assert ours[0] < peer[0]
+    assert ours[2:] == pytest.approx(peer[2:], rel=1e-3)
 
 
 def test_exported(capsys):

@@ -5,6 +5,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.fx import GraphModule
@@ -84,7 +85,7 @@ def compile_writing(
         graph_module.recompile()
         options = {"is_inference": True, "cudagraphs": load("BoxedBool")(False)}
         prepare(graph_module.graph)
-        with cached_by_all_it_reads(graph_module):
+        with generating(graph_module):
             compiled = load("compile_fx_inner")(graph_module, inputs, **options)
     guards = mode.shape_env.produce_guards_expression(list(lengths), ignore_static=False) or "True"
     return Code(
@@ -104,9 +105,8 @@ def donate_no_buffers() -> None:
     (load("TracingContext").get().fw_metadata.bw_donated_idxs or []).clear()
 
 
-def cached_by_all_it_reads(
-    half: GraphModule, *, is_backward: bool = False
-) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def generating(half: GraphModule, *, is_backward: bool = False) -> Iterator[None]:
     """Inductor's cache key leaves out which nodes round, and what a backward may overwrite.
 
     So under `retain_graph` it would serve code that does, and the second gradients would be wrong.
@@ -115,7 +115,12 @@ def cached_by_all_it_reads(
     modules = (module for module in half.modules() if isinstance(module, GraphModule))
     rounded = [n.name for module in modules for n in module.graph.nodes if ROUNDED in n.meta]
     config: Any = torch.compiler.config
-    return config.patch(cache_key_tag=f"{config.cache_key_tag} {donated or []} {rounded}")
+    with contextlib.ExitStack() as stack:
+        tag = f"{config.cache_key_tag} {donated or []} {rounded}"
+        stack.enter_context(config.patch(cache_key_tag=tag))
+        if rounded and TORCH < (2, 13):  # Its C++ takes a cast there and back for no cast.
+            stack.enter_context(mock.patch.object(load("CppKernel"), "cache_dtype_convert"))
+        yield
 
 
 def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -17,6 +17,7 @@ SYMBOLS = {
     "SCHEMA_VERSION": "torch._export.serde.schema:SCHEMA_VERSION",
     "BoxedBool": "torch._inductor.utils:BoxedBool",
     "CompileContext": "torch._guards:CompileContext",
+    "CppKernel": "torch._inductor.codegen.cpp:CppKernel",
     "CustomOpDef": "torch._library.custom_ops:CustomOpDef",
     "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",

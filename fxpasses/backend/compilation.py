@@ -63,7 +63,8 @@ class Compilation:
             graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
         except _RaisedByTracing as carrier:
             raise carrier.args[0] from None
-        compiled, course = self._with_cuts(graph_module, traced.cuts, observer)
+        revised = replace(self, settings=traced.settings)
+        compiled, course = revised._with_cuts(graph_module, traced.cuts, observer)
         if course is not None and self.budget is not None:
             breaks = _torch.dynamo.ends_in_graph_break(graph_module)
             compiled = WithinBudget(compiled, course, self.budget, observer.was_planned, breaks)
@@ -179,7 +180,7 @@ class Compilation:
                     _torch.inductor_config.patch(
                         {"allow_buffer_reuse": False} if frees_early else {}
                     ),
-                    _torch.inductor.cached_by_all_it_reads(half, is_backward=is_backward),
+                    _torch.inductor.generating(half, is_backward=is_backward),
                 ):
                     return _torch.compile_fx_inner(half, example_inputs, **options)
             for own_pass in _torch.inductor.post_grad_passes() if is_eager else ():

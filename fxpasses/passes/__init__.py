@@ -12,6 +12,7 @@ from .drop_causal_masks import DropCausalMasks
 from .free_buffers_early import FreeBuffersEarly
 from .gather_max_pool_gradients import GatherMaxPoolGradients
 from .keep_choices import KeepChoices
+from .keep_complex_layouts import KeepComplexLayouts
 from .make_indices_contiguous import MakeIndicesContiguous
 from .pack_saved_tensors import PackSavedTensors
 from .prune_saved_inputs import PruneSavedInputs
@@ -53,7 +54,7 @@ def with_required_passes(pipeline: Pipeline) -> Pipeline:
     """With those that a compiled graph needs to be right, whichever others were chosen."""
     # Cuts are positions in the graph, so no pass may change it after they are chosen.
     chosen = sorted(pipeline.passes, key=lambda item: isinstance(item, CutIntoSegments))
-    first: list[Pass] = [DeferCopiedViews(), ShareSeeds(), KeepChoices()]
+    first: list[Pass] = [DeferCopiedViews(), ShareSeeds(), KeepChoices(), KeepComplexLayouts()]
     if any(isinstance(item, ChunkCrossEntropy) for item in chosen):
         first.append(DetachReturnedLogits())
     return pipeline.with_passes(

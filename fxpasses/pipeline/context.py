@@ -39,7 +39,9 @@ class Context:
 class TracedContext(Context):
     stage = "traced"
 
-    settings: Mapping[str, Any] = field(default_factory=dict)  # Inductor's, as the user gave them.
+    settings: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # Inductor's. A pass may replace them.
     least_peak: LeastPeak | None = None  # Given under a budget.
     cuts: Sequence[int] = ()  # The steps, by position, that are to start a segment.
     # What the passes want done to the graph's compiled form, outermost first.

@@ -17,12 +17,14 @@ from torch.utils.checkpoint import (
 
 import fxpasses
 from benchmarks.measure import memory
+from fxpasses._torch.version import TORCH
 from fxpasses.memory.device import constants_for
 from fxpasses.passes.cut_into_segments import choice
 
 from ..helpers import Wrap, aten, line_of, remarks
 
 WIDTH, DEPTH = 32, 4
+RRELU = nn.RReLU if TORCH >= (2, 13) else nn.Identity  # Before, stock's gradient is not eager's.
 
 
 @pytest.fixture(autouse=True)
@@ -304,7 +306,7 @@ def test_a_refusal_comes_before_the_memory_is_taken_and_tells_what_would_do():
     [
         lambda: Block(lambda: nn.Sequential(nn.GELU(), nn.Dropout(0.3))),
         lambda: Attention(dropout=0.3),
-        lambda: Block(lambda: nn.Sequential(nn.RReLU(), Wrap(lambda x: x * torch.rand_like(x)))),
+        lambda: Block(lambda: nn.Sequential(RRELU(), Wrap(lambda x: x * torch.rand_like(x)))),
         lambda: Block(lambda: nn.Sequential(nn.BatchNorm1d(4 * WIDTH), nn.ReLU())),
     ],
     ids=["dropout", "attention with dropout", "other random numbers", "batch norm"],

@@ -227,16 +227,3 @@ def test_nested_graphs_are_mended_too():
     x = transposed().detach()
     torch.testing.assert_close(fxpasses.apply(program).module()(x), model(x.contiguous()))
     assert count(program.graph_module.true_graph_0, aten.view.default) == 1
-
-
-@pytest.mark.inductor
-def test_complex_pairs_stay_side_by_side_between_convolutions():
-    class Rotate(torch.nn.Module):
-        def forward(self, x):
-            pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
-            return torch.view_as_real(pairs * pairs).flatten(-2)
-
-    convolutions = [torch.nn.Conv2d(width, 16, 3, padding=1) for width in (8, 16)]
-    model = torch.nn.Sequential(convolutions[0], Rotate(), convolutions[1])
-    report = check_backend(model, leaves((2, 8, 4, 4)), "inductor")
-    assert any("complex pairs" in remark.reason for remark in report.remarks)

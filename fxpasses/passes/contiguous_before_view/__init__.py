@@ -16,8 +16,7 @@ class ContiguousBeforeView(JointPass):
        functionalization, so writes inside the graph survive.
     2. If a copied view leaves that graph beside its base, the base gets a layout that allows the
        view, and the two alias again. An output gets the layout that Dynamo promised (`escaping`).
-    3. A kernel that views its own operand gets it contiguous, and `view_as_complex` gets its pairs
-       side by side whatever layout a convolution has (`kernels`).
+    3. A kernel that views its own operand gets it contiguous (`kernels`).
     4. In a graph that goes back to the user, the view becomes `reshape` wherever the strides
        depend on the inputs (`existing`).
 
@@ -40,6 +39,4 @@ class ContiguousBeforeView(JointPass):
         for node, copy in copies.items():
             self.remark(node, copy.reason, source=copy.source)
         pinned = kernels.pin_operands(graph_module, context.compiler, self.remark)
-        if context.compiler == "inductor":
-            pinned |= kernels.pin_complex_pairs(graph_module, self.remark)
         return restored or pinned or bool(copies)

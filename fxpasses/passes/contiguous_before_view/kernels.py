@@ -1,4 +1,4 @@
-"""Views that Inductor leaves to a kernel, and so does not protect from its own layouts."""
+"""Kernels that call `view` on an operand themselves, where no graph shows it."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,8 @@ import torch
 from torch.fx import GraphModule
 
 from ...graph.builder import Builder
-from ...graph.nodes import tensor_of, value_of
-from ...graph.storage import view_root
+from ...graph.nodes import tensor_of
 from ...graph.strides import describe_layout, forbids_view
-from ...memory.layout import runs_channels_last
 
 aten = torch.ops.aten
 
@@ -40,20 +38,3 @@ def pin_operands(graph_module: GraphModule, compiler: str, remark: Callable[...,
             remark(node, reason)
             modified = True
     return modified
-
-
-def pin_complex_pairs(graph_module: GraphModule, remark: Callable[..., None]) -> bool:
-    """Keep the two parts of a complex number side by side, where images go channels-last."""
-    graph = graph_module.graph
-    views = [
-        node
-        for node in graph.find_nodes(op="call_function", target=aten.view_as_complex.default)
-        if view_root(node).op == "call_function"
-    ]
-    if not (views and runs_channels_last(graph_module)):
-        return False
-    for node in views:
-        layout = describe_layout(value_of(node.args[0]))
-        node.update_arg(0, Builder(node).with_fixed_strides(node.all_input_nodes[0]))
-        remark(node, f"layout fixed at {layout} for a view of complex pairs")
-    return True
