@@ -132,13 +132,14 @@ def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
     @contextlib.contextmanager
     def resumed() -> Iterator[None]:
+        now = config.get_config_copy()  # Setting a deprecated entry warns, even to the same value.
         with (
             load("compile_lock"),
             load("tracing_in")(context),
             load("compiling_in")(compile_context),
             load("inductor_globals").set_fake_mode(context.fake_mode),
             load("without_autocast")(),
-            config.patch(settings),
+            config.patch({name: value for name, value in settings.items() if now[name] != value}),
         ):
             yield
 

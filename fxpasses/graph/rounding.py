@@ -37,7 +37,7 @@ SELECTIONS = {
 SIGNS = {"sign", "sgn", "signbit"}
 STEPS = {"floor", "ceil", "round", "trunc", "frac", "fmod", "remainder"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-COPIES = {"clone", "cat", "repeat", "constant_pad_nd", "full", "scalar_tensor"}
+COPIES = {"clone", "where", "cat", "repeat", "constant_pad_nd", "full", "scalar_tensor"}
 
 # From a value to the statistics that backward must compute again whenever it so computes the value.
 Ties = dict[Node, list[Node]]
@@ -151,6 +151,25 @@ def ties_of(
         for source in exact_sources(scores, lambda node, own=derived: is_accepted(node, own)):  # type: ignore[misc]
             ties[source] += derived
     return dict(ties)
+
+
+def is_attentions(statistics: Iterable[Node]) -> bool:
+    return any(
+        n.target is operator.getitem and _is_attention(n.all_input_nodes[0]) for n in statistics
+    )
+
+
+def round_before_attention(graph: Graph, rebuilt: Collection[Node]) -> None:
+    """Have queries and keys that backward rebuilds round at the same steps in both halves.
+
+    They then differ by float32's rounding at most, as the kernel's own second scores do.
+    """
+    for scores, derived in statistics(graph):
+        found = [node for node in scores if node in rebuilt] if is_attentions(derived) else []
+        for node in found:
+            found += [n for n in _floats(node) if n in rebuilt and n not in found]
+        if any(value_of(node).dtype in HALF for node in found):
+            _torch.inductor.keep_rounding(found)
 
 
 def is_sensitive(node: Node) -> bool:

@@ -8,9 +8,9 @@ from torch.fx import Node
 
 from ..graph.halves import is_to_be_rebuilt
 from ..graph.nodes import data_operands, nbytes, tensor_of, value_of
-from ..graph.rounding import exact_sources, is_sensitive, ties_of
+from ..graph.rounding import exact_sources, is_attentions, is_sensitive, ties_of
 from ..graph.storage import is_view, view_root
-from .costs import bytes_passed_over
+from .costs import bytes_passed_over, is_cheap
 from .cut import Costs
 from .device import constants_of
 from .ownership import Ownership
@@ -29,11 +29,15 @@ class Prices:
     def __init__(self, joint: Joint, ownership: Ownership, stock: Stock) -> None:
         self._joint, self._ownership = joint, ownership
 
-        def is_stocks(node: Node, statistics: object = None) -> bool:
+        def is_stocks(node: Node) -> bool:
             return node.name in stock.in_backward or is_to_be_rebuilt(node)
 
+        def is_accepted(score: Node, statistics: list[Node]) -> bool:
+            """See `round_before_attention`."""
+            return is_stocks(score) or (is_attentions(statistics) and is_cheap(score))
+
         early = {node for node in joint.graph.nodes if node not in joint.backward}
-        self.ties = ties_of(joint.graph, early, is_stocks)
+        self.ties = ties_of(joint.graph, early, is_accepted)
         sensitive = filter(is_sensitive, joint.backward)
         operands = (operand for node in sensitive for operand in node.all_input_nodes)
         self._as_in_forward = {*exact_sources(operands, is_stocks)} & joint.forward

@@ -8,7 +8,7 @@ from .. import _torch
 from ..graph.listing import operation_name
 from ..graph.meta import WHY_SAVED
 from ..graph.nodes import tensor_of
-from ..graph.rounding import is_sensitive
+from ..graph.rounding import is_sensitive, round_before_attention
 from ..graph.storage import is_view, readers_of
 from ..memory.cut import cheapest_cut
 from ..memory.live_bytes import estimate
@@ -32,7 +32,8 @@ class RecomputeCheapActivations(JointPass):
     5. A repeated operator reads the caller's memory only as `Ownership` allows, or a private copy.
     6. A tensor is saved after all if the chain that rebuilds it would raise the peak by more.
     7. At the peak a weight's gradient goes before its input's, to free what was rebuilt for it.
-    8. A choice that rounding could change is saved. Scores are rebuilt only with their statistics.
+    8. A choice that rounding could change is saved. Scores are rebuilt only with their maxima,
+       and attention's queries and keys only with forward's own rounding.
 
     The user's own checkpoint tags stand. It declines when its plan would peak higher than stock's,
     and when the user has set a memory budget or a partitioner.
@@ -78,6 +79,7 @@ class RecomputeCheapActivations(JointPass):
                 self.remark(node, REBUILT)
         for node in plan.waits.values():
             self.remark(node, "the weight's gradient is taken first, which lowers the peak")
+        round_before_attention(joint.graph, {*plan.rebuilt})
         tag_for_partitioner(plan)
         return True
 

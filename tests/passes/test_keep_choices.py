@@ -128,6 +128,16 @@ def test_no_level_repeats_scores_without_their_statistics(inside, statistic, hal
     assert any(statistic in str(op) and "backward" not in str(op) for op in scoring[-1])
 
 
+@pytest.mark.inductor
+@pytest.mark.parametrize("budget", [slow(None), slow("min")])
+def test_rebuilt_queries_fit_attentions_saved_sums_in_half_precision(budget):
+    def sharp(h):
+        return fused(F.rms_norm(h, h.shape[-1:]) * 2.7)
+
+    model, x = Blocks(sharp, depth=1).bfloat16(), torch.randn(4, 256, 32).bfloat16()
+    assert error_of(model, (x,), "inductor", budget) < 0.03
+
+
 @pytest.mark.parametrize("budget", [None, "min"])
 @pytest.mark.parametrize(
     "loss",
