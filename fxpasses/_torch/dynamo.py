@@ -53,8 +53,8 @@ def ask_backends_for_call_contexts() -> None:
     def compile_in_context(dynamo: Any, function: Any) -> Any:
         compiled = compile_function(dynamo, function)
         *_, wrapper, backend = None, *_wrapped_in(dynamo.callback)
-        ask = getattr(backend, "fxpasses_call_context", None)
-        context = ask and ask(getattr(wrapper, "kwargs", {}).get("options"))
+        ask = getattr(type(backend), "fxpasses_call_context", None)
+        context = ask and ask(backend, getattr(wrapper, "kwargs", {}).get("options"))
         if context is None or not inspect.isfunction(compiled):  # A module's `forward` comes later.
             return compiled
 

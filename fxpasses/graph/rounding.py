@@ -34,6 +34,8 @@ SELECTIONS = {
     "cummax",
     "cummin",
 }
+# Their backward compares the result with the operand, or exponentiates the difference.
+READ_WITH_OPERAND = {"logcumsumexp", "_ctc_loss", "segment_reduce"}
 SIGNS = {"sign", "sgn", "signbit"}
 STEPS = {"floor", "ceil", "round", "trunc", "frac", "fmod", "remainder"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -135,6 +137,8 @@ def statistics(
             meeting = (user for each in derived for user in each.users if meets(user))
             if any({*scores} & {*exact_sources(_floats(user))} for user in meeting):
                 yield scores, derived
+        elif torch_name(node) in READ_WITH_OPERAND:
+            yield exact_sources(_floats(node)), _derived_from(node)
         elif _is_attention(node):
             sums = [user for user in node.users if user.args[1:] == (1,)]
             operands = (n for n in _floats(node) if n is not node.args[2] or n in node.args[:2])

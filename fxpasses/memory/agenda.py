@@ -19,6 +19,8 @@ from .schedule import Option, Pick, Schedule, Stop
 class Call:
     """One call of a graph. It knows its tensors by their storages, and keeps none alive."""
 
+    is_eager = False
+
     def __init__(self, course: Course, args: Sequence[Any]) -> None:
         self.course, self.sizes = course, course.sizes_of(args)
         self.picks: Sequence[Pick] = ()
@@ -72,6 +74,7 @@ class Outlook:
     """What is known, or assumed, of the step's backward."""
 
     holds_outputs: bool = True  # Whether the caller keeps the outputs that are alive now.
+    is_hopeful: bool = False  # Whether eager code's backward is left out for now.
     is_certain: bool = False  # Backward has started, so what no graph saved is the caller's.
     retains: bool = False  # With `retain_graph`, backward frees nothing that was saved.
     earlier_gradients: int = 0  # The bytes that such a backward has left.
@@ -88,7 +91,7 @@ class Agenda:
         forward = [before, *((claim.nbytes, claim.forward) for claim in self._claims)]
         backward = [before, *((claim.nbytes, self._in_backward(claim)) for claim in self._claims)]
         totals = totals_of(forward, length), totals_of(backward, length)
-        self.stops = tuple(map(_stop, self.places, *totals))
+        self.stops = tuple(map(self._stop, self.places, *totals))
 
     def asks_no_more_than(self, other: "Agenda") -> bool:
         """Whether a schedule for `other` also does for this one's backward."""
@@ -164,6 +167,16 @@ class Agenda:
                 found.append(Share(node, self.stops[at].input_bytes, "saved", call))
         return found
 
+    def _stop(self, place: tuple[Call, int], forward: int, backward: int) -> Stop:
+        call, index = place
+        stop = call.sized.stops[index]
+        if call.is_hooked:
+            stop = Stop((stop.options[0]._replace(held=0),))
+        elif call.is_eager and self.outlook.is_hopeful:
+            stop = Stop((stop.options[0]._replace(backward=0),))
+        picked = (call.picks or [Pick()])[index] if index < call.ran else None
+        return stop._replace(beside_forward=forward, beside_backward=backward, picked=picked)
+
     def _in_backward(self, claim: Claim) -> range:
         stays = self.outlook.retains and claim.backward and not claim.is_gradient
         return range(END) if stays else claim.backward
@@ -219,15 +232,6 @@ def _takes_no_more(option: Option, other: Option) -> bool:
 def _raised_to(peak: int, totals: list[int]) -> list[int]:
     beside = peak - max(totals)
     return [max(0, total + beside) for total in totals]
-
-
-def _stop(place: tuple[Call, int], forward: int, backward: int) -> Stop:
-    call, index = place
-    stop = call.sized.stops[index]
-    if call.is_hooked:
-        stop = Stop((stop.options[0]._replace(held=0),))
-    picked = (call.picks or [Pick()])[index] if index < call.ran else None
-    return stop._replace(beside_forward=forward, beside_backward=backward, picked=picked)
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:

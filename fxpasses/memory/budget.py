@@ -14,7 +14,6 @@ from ..graph.nodes import example_sizes
 from ..graph.source import source_of
 from ..graph.storage import tensors_in
 from .agenda import Agenda, Share
-from .eager_call import EagerCall
 from .schedule import Schedule, Stop, fastest, lowest
 
 Budget = int | Literal["min"]
@@ -69,7 +68,7 @@ def format_bytes(count: int) -> str:
 
 
 def refusal(agenda: Agenda, least: Schedule, budget: Budget) -> str:
-    earlier = sum(not isinstance(call, EagerCall) for call in agenda.calls) - 1
+    earlier = sum(not call.is_eager for call in agenda.calls) - 1
     waiting = f", with {earlier} earlier call(s) that wait for backward," if earlier > 0 else ""
     if agenda.outlook.retains or agenda.outlook.earlier_gradients:
         waiting = ", with a backward that has retain_graph=True,"

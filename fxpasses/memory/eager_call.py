@@ -24,6 +24,8 @@ class EagerCall(Call):
     gradients of its weights, and two gradients as large as its largest tensor that takes one.
     """
 
+    is_eager = True
+
     def __init__(self) -> None:
         super().__init__(_empty_course(), ())
         self.is_hooked = False  # What hooks let go of is seen to be freed.

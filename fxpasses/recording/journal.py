@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from ..memory.agenda import Agenda
 from ..memory.budget import Budget, make_up, within
 from ..memory.course import Course
-from ..memory.eager_call import EagerCall
 from ..memory.schedule import Pick, Schedule, lowest, tradeoffs
 from ..report import GraphReport, SavedTensor, Share, StepPlan, Timeline, Tradeoff
 from ..report.data import KEPT
@@ -108,5 +107,5 @@ def _means(agenda: Agenda, schedule: Schedule) -> str:
         counts["in chunks"] += level.is_chunked
         counts["with the input made again"] += pick.drops_input
     used = ", ".join(f"{count} {text}" for text, count in counts.items() if count)
-    total = sum(not isinstance(call, EagerCall) for call, _ in agenda.places)
+    total = sum(not call.is_eager for call, _ in agenda.places)
     return f"Of {total} segment(s): {used or 'none repeats more than it must'}."

@@ -13,7 +13,7 @@ from ..graph.source import running_source
 from ..memory.budget import Budget
 from ..memory.eager_call import EagerCall
 from .dispatch_mode import EagerMode
-from .ledger import ledger_for
+from .ledger import Ledger, ledger_for
 from .writes import is_plain
 
 
@@ -28,6 +28,7 @@ class _Watcher(EagerMode):
         self.scope, self.is_paused = object(), False
         self._budget = budget
         self._calls: dict[torch.device, EagerCall] = {}  # Since the last graph.
+        self._ledgers: set[Ledger] = set()
         self._planned_up_to: dict[torch.device, int] = {}
         self._over: tuple[str, torch.device] | None = None  # The line at which it did not fit.
 
@@ -60,10 +61,18 @@ class _Watcher(EagerMode):
             call.ran = 1
         self._calls = {}
 
+    def call_ends(self) -> None:
+        """Its locals are gone, so what is still alive is what eager code's backward holds."""
+        self.close_stretch()
+        for ledger in self._ledgers:
+            if any(call.is_eager and call.has_backward for call in ledger.waiting(self.scope)):
+                ledger.plan(may_hope=False)
+
     def _count(self, tensor: torch.Tensor, trained: list[torch.Tensor], line: str) -> None:
         device, ledger = tensor.device, ledger_for(self._budget, tensor.device)
         if device not in self._calls:
             self._calls[device], self._planned_up_to[device] = EagerCall(), 0
+            self._ledgers.add(ledger)
             ledger.add_eager(self._calls[device], self.scope)
         call = self._calls[device]
         call.count(tensor, trained, line)
@@ -98,7 +107,7 @@ def around_compiled_call(budget: Budget) -> Iterator[None]:
                 yield
         finally:
             _watcher.reset(token)
-        watcher.close_stretch()
+        watcher.call_ends()
 
 
 @contextlib.contextmanager

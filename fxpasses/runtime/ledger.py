@@ -19,7 +19,6 @@ from ..errors import MemoryBudgetError
 from ..memory.agenda import Agenda, Call, Outlook
 from ..memory.budget import Budget, refusal, within
 from ..memory.device import allocated
-from ..memory.eager_call import EagerCall
 from ..memory.schedule import Schedule, lowest
 from .forms import Visit
 from .writes import is_plain
@@ -54,7 +53,7 @@ class _Retained:
 class Ledger:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        # A backward on another thread holds it while a segment reads what it saved.
+        # It is held while a graph's forward or a segment's backward runs, on whichever thread.
         self.lock = threading.RLock()
         self._entries: list[_Entry] = []
         self._latest: Agenda | None = None  # What is being followed.
@@ -70,7 +69,7 @@ class Ledger:
             self._entries = [
                 entry
                 for entry in self._entries
-                if (entry.scope in scopes if isinstance(entry.call, EagerCall) else entry.waits)
+                if (entry.scope in scopes if entry.call.is_eager else entry.waits)
             ]
             if not any(entry.waits for entry in self._entries):
                 self._retained, self._backwards = _Retained(), set()
@@ -90,23 +89,26 @@ class Ledger:
             for remade in call.course.remade:
                 visits.append(Visit(self, remade, weakref.ref(visits[-1]) if visits else None))
             self._entries.append(_Entry(call, scope, [*map(weakref.ref, visits)], on_plan))
-            try:
-                self.plan(holds_outputs=not breaks)
-            except MemoryBudgetError:
-                self._entries.pop()
-                raise
+            self.plan(holds_outputs=not breaks)
             return visits
 
-    def add_eager(self, call: EagerCall, scope: object) -> None:
+    def add_eager(self, call: Call, scope: object) -> None:
         with self.lock:
             self.waiting(scope)
             self._entries.append(_Entry(call, scope))
 
-    def plan(self, *, holds_outputs: bool = False) -> Schedule:
-        """In forward. Whether the caller does hold the outputs is settled when backward starts."""
+    def withdraw(self, call: Call) -> None:
+        with self.lock:
+            self._entries = [entry for entry in self._entries if entry.call is not call]
+
+    def plan(self, *, holds_outputs: bool = False, may_hope: bool = True) -> Schedule:
+        """In forward. Much of what is alive now may be gone by backward, which then plans again.
+
+        So a step is refused here only if it would not fit even then.
+        """
         with self.lock:
             outlook = Outlook(holds_outputs, earlier_gradients=self._retained.nbytes())
-            hopeful = [replace(outlook, holds_outputs=False)] if holds_outputs else []
+            hopeful = [replace(outlook, holds_outputs=False, is_hopeful=True)] if may_hope else []
             self._forwards, schedule = self._plan(outlook, *hopeful)
             self._announce(self._forwards)
             return schedule

@@ -15,7 +15,7 @@ from ..memory.course import Course
 from .chain import hearing_sizes
 from .eager_code import between_eager_code
 from .forms import visiting
-from .ledger import OnPlan, ledger_for, waiting_parameters
+from .ledger import Ledger, OnPlan, ledger_for, waiting_parameters
 
 
 @dataclass
@@ -32,11 +32,16 @@ class WithinBudget:
     def __call__(self, *args: Any) -> Sequence[Any]:
         if _torch.dynamo.is_ddp_bucket():  # DDP is trying it on fake tensors.
             return self.function(*args)
-        with between_eager_code() as scope:
-            return self._run(args, scope)
+        ledger = ledger_for(self.budget, self.course.device)
+        with between_eager_code() as scope, ledger.lock:
+            call = Call(self.course, args)
+            try:
+                return self._run(call, args, ledger, scope)
+            except BaseException:
+                ledger.withdraw(call)  # The traceback would keep it waiting.
+                raise
 
-    def _run(self, args: Sequence[Any], scope: object) -> Sequence[Any]:
-        call, ledger = Call(self.course, args), ledger_for(self.budget, self.course.device)
+    def _run(self, call: Call, args: Sequence[Any], ledger: Ledger, scope: object) -> Sequence[Any]:
         call.sizes = self.course.before_told(call.sizes)
         visits = ledger.admit(call, scope, self.on_plan, breaks=self.ends_in_graph_break)
         if not visits:

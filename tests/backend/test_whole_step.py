@@ -165,6 +165,17 @@ def test_the_graphs_make_room_for_eager_code(body):
         assert_close(gradients, expected)
 
 
+def test_eager_codes_locals_are_not_counted_in_its_backward():
+    @torch.compiler.disable
+    def loss(h):
+        wide = [h.repeat(1, 8) for _ in range(6)]
+        return sum(each.sum() for each in wide)
+
+    model, x = Deep(body=lambda blocks, x: loss(blocks(x)), depth=1), rows()
+    budget = int(1.1 * measured(within("min", model), model, x)[0])
+    assert measured(within(budget, model), model, x)[0] <= budget
+
+
 def test_a_whole_training_step_may_be_compiled():
     def step(x):
         model(x).backward()

@@ -115,7 +115,13 @@ def fused(h):
 
 
 @pytest.mark.parametrize(
-    ("inside", "statistic"), [(written_out, "amax"), (summed, "amax"), (fused, "attention")]
+    ("inside", "statistic"),
+    [
+        (written_out, "amax"),
+        (summed, "amax"),
+        (fused, "attention"),
+        (lambda h: h.logcumsumexp(1), "logcumsumexp"),
+    ],
 )
 def test_no_level_repeats_scores_without_their_statistics(inside, statistic, halves):
     model, x = Blocks(inside, depth=1), torch.randn(4, 64, 32)
