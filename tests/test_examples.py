@@ -21,7 +21,7 @@ def output_of(name, capsys, *argv):
     ("name", "options"),
     [
         slow("train.py", []),
-        slow("fine_tune_gpt2.py", ["--compiler=eager", "--layers=1", "--length=256"]),
+        slow("fine_tune_gpt2.py", ["--compiler=eager", "--layers=1", "--length=512"]),
     ],
 )
 def test_a_budget_peaks_below_checkpointing_with_its_losses(name, options, capsys):

@@ -22,18 +22,9 @@ from .storage import is_view, tensors_in
 
 HALF = (torch.bfloat16, torch.float16)
 # Each value that these return is one of their operand's.
-SELECTIONS = {
-    "amax",
-    "amin",
-    "max",
-    "min",
-    "topk",
-    "sort",
-    "kthvalue",
-    "median",
-    "cummax",
-    "cummin",
-}
+SELECTIONS = {"amax", "amin", "max", "min", "topk", "sort", "kthvalue", "median"}
+SELECTIONS |= {"cummax", "cummin"}
+INDEXING = SELECTIONS | {"argmax", "argmin", "bucketize", "searchsorted"}
 # Their backward compares the result with the operand, or exponentiates the difference.
 READ_WITH_OPERAND = {"logcumsumexp", "_ctc_loss", "segment_reduce"}
 SIGNS = {"sign", "sgn", "signbit"}
@@ -55,13 +46,7 @@ def is_choice(node: Node) -> bool:
         return False
     is_discrete = not all(map(_is_continuous, tensors_in([node])))
     if not _is_pointwise(node):
-        return is_discrete and name in (
-            *SELECTIONS,
-            "argmax",
-            "argmin",
-            "bucketize",
-            "searchsorted",
-        )
+        return is_discrete and name in INDEXING
     if name in SIGNS or name in COMPARISONS:
         if may_tie(node) or any(map(is_drawn, pointwise_ancestors(node))):
             return True

@@ -31,9 +31,11 @@ class Body:
     Only one that is to go `by_classes`, and so sees no whole row, takes an earlier loop's maxima.
     """
 
-    def __init__(self, loop: Loop, regions: Regions, *, by_classes: bool = False) -> None:
+    def __init__(
+        self, loop: Loop, regions: Regions, *, by_classes: bool, fuses: bool = True
+    ) -> None:
         self._loop, self._regions, self._graph = loop, regions, Graph()
-        self.by_classes = by_classes
+        self.by_classes, self._fuses = by_classes, fuses
         self._own = regions.thresholds if by_classes else regions.thresholds | regions.maxima
         self.heads = sorted(loop.heads)
         self._blocks = {n: self._graph.placeholder(f"logits{i}") for i, n in enumerate(self.heads)}
@@ -55,7 +57,7 @@ class Body:
     def source(self) -> str:
         return self._graph.python_code("self").src.strip()
 
-    def temporaries(self, inputs: Sequence[torch.Tensor], *, fuses: bool) -> int:
+    def temporaries(self, inputs: Sequence[torch.Tensor]) -> int:
         """The bytes that it will allocate for each element of the logits."""
         logits, widths = value_of(self.heads[0]), [shape_of(head)[1] for head in self.heads]
         with logits.fake_mode:
@@ -69,7 +71,7 @@ class Body:
                     node.meta["val"] = next(examples)
                 elif node.op == "call_function":
                     refresh_value(node)
-        return round(peak_of_inference(self._graph, fuses=fuses) / elements_of(self.heads[0]))
+        return round(peak_of_inference(self._graph, fuses=self._fuses) / elements_of(self.heads[0]))
 
     def _fill_buffers(self) -> dict[int, Node]:
         """A tail's wide operand takes the place of a head's result, where there is one to spare."""
@@ -135,9 +137,9 @@ class Body:
             # Such as the one-hot rows of a gradient, which the labels make and no head.
             found = reading(node, use.layout) if len(use.shape) == len(shape_of(node)) else None
             found = found if found and found.work not in (Work.ALONG_CLASSES, Work.PART) else None
-        elif not (self.by_classes or use.is_broadcast) and len(use.shape) == len(shape_of(node)):
+        elif not (self._fuses or self.by_classes or use.is_broadcast):
             # The sums of such rows too, or without generated code the rows would exist whole.
-            found = reading(node, use.layout)
+            found = reading(node, use.layout) if len(use.shape) == len(shape_of(node)) else None
             is_sum = found and found.work is Work.ALONG_CLASSES and torch_name(node) == "sum"
             found = found if found and is_sum and all(map(self._is_spread, found.uses)) else None
         key = node, use.layout, tuple(map(_torch.sizes.expression, use.shape))

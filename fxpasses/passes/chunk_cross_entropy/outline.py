@@ -37,7 +37,7 @@ def outline(graph: Graph, heads: Collection[Node], *, is_compiled: bool) -> list
             raise Refusal([head], head, "the loss goes back to them too often")
     by_classes = [bool(_costly_sums(n)) and _is_elementwise(n, regions) for n in regions.loops]
     pairs, order = zip(regions.loops, by_classes, strict=True), _with_effects(graph)
-    bodies = [Body(loop, regions, by_classes=flag) for loop, flag in pairs]
+    bodies = [Body(loop, regions, by_classes=flag, fuses=is_compiled) for loop, flag in pairs]
     calls, results = [], dict[Node, Node]()
     for loop, body in zip(regions.loops, bodies, strict=True):
         calls.append(_call(loop, body, is_compiled))
@@ -86,7 +86,7 @@ def _call(loop: Loop, body: Body, is_compiled: bool) -> Node:
     inputs = [_input(build, given, body.heads[0]) for given in body.inputs]
     program = Program(
         *(body.source, tuple(body.buffers), tuple(body.results), tuple(tails)),
-        temporaries=body.temporaries([value_of(node) for node in inputs], fuses=is_compiled),
+        temporaries=body.temporaries([value_of(node) for node in inputs]),
         by_classes=body.by_classes,
         is_compiled=is_compiled,
     )
