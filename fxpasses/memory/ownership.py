@@ -57,11 +57,11 @@ class Ownership:
         """
         found: set[Node] = set()
         for node in self._graph.nodes:
-            if node.name in self._stock.in_backward and not _is_backwards(node):
-                roots = [view_root(n) for n in data_operands(node) if tensor_of(n) is not None]
-                unread = (root for root in roots if self._is_unread(root))
-                if not found.isdisjoint(roots) or not all(_is_small(n, node) for n in unread):
-                    found |= set() if is_view(node) else {node}
+            if node.name not in self._stock.in_backward or _is_backwards(node) or is_view(node):
+                continue
+            roots = [view_root(n) for n in data_operands(node) if tensor_of(n) is not None]
+            if any(n in found or (self._is_unread(n) and not _is_small(n, node)) for n in roots):
+                found.add(node)
         return found
 
     def _is_unread(self, root: Node) -> bool:

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..graph.halves import gradient_nodes, inputs_at, is_to_be_rebuilt
 from ..graph.meta import SENSITIVE
 from ..graph.nodes import CASTS, data_users, value_of
-from ..graph.rounding import exact_sources, is_choice, is_drawn, round_before_ties
+from ..graph.rounding import exact_sources, is_choice, is_drawn, is_sensitive, round_before_ties
 from ..memory.device import constants_for
 from ..pipeline import JointContext, JointPass
 
@@ -55,7 +55,7 @@ def _mask_of(drawn: Node) -> Node:
     """The comparison that alone reads the numbers, or else the numbers."""
     node = drawn
     while len(users := data_users(node)) == 1:
-        if SENSITIVE in users[0].meta:
+        if is_sensitive(users[0]):
             return users[0]
         if users[0].target not in CASTS:
             break

@@ -88,7 +88,11 @@ class Regions:
         self._leave(node)
         self.loops.sort(key=lambda loop: loop.stage)
         self.maxima = {node for _, derived in statistics(graph) for node in derived}
-        self.thresholds = {n for _, derived in statistics(graph, _is_chosen_by) for n in derived}
+        # Each choice, and the differences that it reads.
+        choices = filter(is_sensitive, graph.nodes)
+        chosen = {n for choice in choices for n in (choice, *pointwise_ancestors(choice))}
+        meeting = statistics(graph, chosen.__contains__)
+        self.thresholds = {node for _, derived in meeting for node in derived}
 
     def ready(self, node: Node) -> float:
         return self._ready.get(node, 0.0)
@@ -201,9 +205,3 @@ class Regions:
             merged.tails |= loop.tails
         self.loops.append(merged)
         return merged
-
-
-def _is_chosen_by(node: Node) -> bool:
-    """Whether `node` is a choice, or the difference that one reads."""
-    readers = (n for n in node.graph.nodes if is_sensitive(n))
-    return is_sensitive(node) or any(node in pointwise_ancestors(reader) for reader in readers)
