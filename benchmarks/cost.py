@@ -11,9 +11,9 @@ import torch
 import transformers as hf
 from tabulate import tabulate
 
-from fxpasses.backend import forms
-from fxpasses.passes.repeat_within_budget import RepeatWithinBudget
-from fxpasses.runtime import ledger
+from fxpasses.backend import codegen
+from fxpasses.passes.required.repeat_within_budget import RepeatWithinBudget
+from fxpasses.runtime.budget import manager
 
 from .jobs import MODELS
 from .measure import in_new_process
@@ -91,10 +91,10 @@ def planning(name: str) -> list[object]:
 
         setattr(owner, attribute, call)
 
-    timed(RepeatWithinBudget, "run")
-    timed(forms, "rehearsed")
-    for attribute in ("Agenda", "within"):
-        timed(ledger, attribute)
+    timed(RepeatWithinBudget, "rewrite")
+    timed(codegen, "trace_allocations")
+    for attribute in ("StepModel", "within"):
+        timed(manager, attribute)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     function, args, _ = MODELS[name]()
     with tempfile.TemporaryDirectory() as cache:

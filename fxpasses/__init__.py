@@ -5,10 +5,11 @@ from .backend.stages import decompositions, partition
 from .errors import FxPassesError, MemoryBudgetError, UnsafeRewriteError
 from .explain import explain
 from .exported import apply
+from .ops.custom import register_operator
+from .ops.marks import mark_no_need_buffer
 from .passes import ContiguousBeforeView, Pass, PruneSavedInputs, UnsafeView, default_passes
-from .passes.prune_saved_inputs.marks import mark_no_need_buffer
 from .per_sample import clipped_grad_sum, per_sample_grads
-from .report import Report
+from .report.report import Report
 from .views import safe_views
 
 __version__ = "0.1.0"
@@ -31,5 +32,6 @@ __all__ = [
     "mark_no_need_buffer",
     "partition",
     "per_sample_grads",
+    "register_operator",
     "safe_views",
 ]

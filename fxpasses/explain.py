@@ -11,21 +11,24 @@ from torch.utils.checkpoint import checkpoint
 
 from . import _torch
 from .backend.compilation import Compilation
-from .backend.garbage_collection import collecting_rarely
 from .backend.reporting import compile_and_record
 from .errors import FxPassesError
 from .exported import rewrite
 from .graph.nodes import outputs
 from .graph.storage import storage_of, storages_of
-from .memory.agenda import Agenda, Call
-from .memory.budget import Budget, parse_budget
-from .memory.course import Course
+from .liveness.calls import Call
+from .liveness.segment_chain import SegmentChain
+from .liveness.step_model import StepModel
 from .passes import pipeline_of
-from .pipeline import PassLike, Pipeline
-from .recording import Journal, Places, Recorder
-from .report import GraphReport, Report
+from .passes.infra import PassLike, Pipeline
+from .planning.budget import Budget, parse_budget
+from .planning.solver import lowest, within
+from .report.data import GraphReport
+from .report.recording.journal import Journal
+from .report.report import Report
 from .runtime.meta_device import meta_as_gpu
 from .runtime.rollback import rolled_back
+from .scoped import collecting_rarely
 
 
 def explain(
@@ -43,7 +46,7 @@ def explain(
     For an `ExportedProgram` or a `GraphModule` the report is that of `apply`; with `args`, the
     graphs of compiling the result follow.
 
-    With a `memory_budget` it also tells whether a step fits, what is repeated for that, and what
+    With a `memory_budget` it also tells whether a step fits, what is recomputed for that, and what
     other budgets would cost in time. A model on the meta device is sized as if it were on a GPU.
     """
     _check_arguments(model_or_program, args, kwargs)
@@ -53,23 +56,19 @@ def explain(
     model: Any = model_or_program
     graphs = []
     if isinstance(model_or_program, ExportedProgram | GraphModule):
-        graphs.append(GraphReport(f"apply on the {_kind(model)}"))
+        kind = "ExportedProgram" if isinstance(model, ExportedProgram) else "GraphModule"
+        graphs.append(GraphReport(f"apply on the {kind}"))
         model = rewrite(model, pipeline, graphs[0])
         if args is None and kwargs is None:
             return Report(graphs)
         model = model.module() if isinstance(model, ExportedProgram) else model
-    new_codes: list[CodeType] = []
-    with (
-        collecting_rarely(),
-        _torch.dynamo.scratch_dynamo(new_codes) as isolation,
-        rolled_back(model, args, kwargs) as watch,
-    ):
-        backend = _Tracer(pipeline, budget, new_codes, watch)
-        traced = torch.compile(
-            _torch.modules.uncompiled(model), backend=backend, dynamic=dynamic, **isolation
-        )
-        traced(*args or (), **kwargs or {})
-    return Report(graphs + backend.journal.graphs())
+    with collecting_rarely(), rolled_back(model, args, kwargs) as watch:
+        backend = _Tracer(pipeline, budget, watch)
+        with _torch.dynamo.scratch_dynamo(backend.new_codes) as isolation:
+            plain = _torch.state.uncompiled(model)
+            traced = torch.compile(plain, backend=backend, dynamic=dynamic, **isolation)
+            traced(*args or (), **kwargs or {})
+    return Report(graphs + backend.graphs())
 
 
 class _Tracer:
@@ -78,59 +77,56 @@ class _Tracer:
     __name__ = "fxpasses"
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        budget: Budget | None,
-        new_codes: list[CodeType],
-        watch: Callable[..., None],
+        self, pipeline: Pipeline, budget: Budget | None, watch: Callable[..., Any]
     ) -> None:
-        self.journal = Journal()
-        self._pipeline, self._budget = pipeline, budget
-        self._new_codes, self._watch = new_codes, watch
+        self._pipeline, self._budget, self._watch = pipeline, budget, watch
+        self.new_codes: list[CodeType] = []
+        self._step: StepModel | None = None
         self._waiting: list[Call] = []
         self._saved_outputs: set[Any] = set()
-        self._places = Places(lambda tensor: storage_of(tensor) in self._saved_outputs)
+        self._journal = Journal(lambda tensor: storage_of(tensor) in self._saved_outputs)
 
     def __call__(self, graph_module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         code = _torch.dynamo.compiling_code()
         if code is not None and not _torch.cache_entries(code):
-            self._new_codes.append(code)
+            self.new_codes.append(code)
         self._watch(inputs)
         original = _torch.graphs.copy_graph_module(graph_module)
-        recorder = Recorder(self._places.of(graph_module, inputs), is_for_inductor=True)
+        recorder = self._journal.recorder_for(graph_module, inputs, is_inductor=True)
         with _torch.dynamo.with_own_errors(), meta_as_gpu(inputs):
             compilation = Compilation(self._pipeline, "inductor", {}, inputs, False, self._budget)
-            self.journal.add(compile_and_record(compilation, graph_module, recorder)[1], recorder)
-        saved, course = recorder.saved_outputs, recorder.course
+            self._journal.add(compile_and_record(compilation, graph_module, recorder)[1], recorder)
+        saved, chain = recorder.saved_outputs, recorder.chain
 
         def run(*args: Any) -> Any:
-            results = self._planned(original, course, args) if course else original.forward(*args)
+            results = self._planned(original, chain, args) if chain else original.forward(*args)
             kept = (result for i, result in enumerate(results) if i in saved)
             self._saved_outputs.update(storage_of(t) for t in kept if type(t) is torch.Tensor)
             return results
 
         return run
 
-    def _planned(self, graph_module: GraphModule, course: Course, args: Sequence[Any]) -> Any:
-        assert self._budget is not None
-        call = Call(course, args)
+    def graphs(self) -> list[GraphReport]:
+        if self._step is not None and self._budget is not None:
+            self._step.adopt(within(self._step.costs, self._budget) or lowest(self._step.costs))
+            self._journal.was_planned(self._step, self._budget)
+        return self._journal.graphs()
+
+    def _planned(self, graph_module: GraphModule, chain: SegmentChain, args: Sequence[Any]) -> Any:
+        call = Call(chain, args)
         if call.has_backward or self._waiting:
-            self.journal.was_planned(Agenda([*self._waiting, call]), self._budget)
+            self._step = StepModel([*self._waiting, call])
         if not call.has_backward:
             return graph_module.forward(*args)
         self._waiting.append(call)
         # The step may not fit without its budget, so this run saves nothing.
         results = checkpoint(graph_module.forward, *args, use_reentrant=False)
-        # The passes may have added outputs to the course's graph, or moved them.
+        # The passes may have added outputs to the chain's graph, or moved them.
         pairs = zip(outputs(graph_module.graph), results, strict=True)
         made = {s: result for node, result in pairs if node for s in storages_of([node])}
-        ports = ((port.index, s) for port in course.outputs for s in storages_of([port.node]))
+        ports = ((i, s) for i, port in chain.outputs.items() for s in storages_of([port.node]))
         call.returned({index: made[storage] for index, storage in ports if storage in made})
         return results
-
-
-def _kind(program: object) -> str:
-    return "ExportedProgram" if isinstance(program, ExportedProgram) else "GraphModule"
 
 
 def _check_arguments(model: object, args: object, kwargs: object) -> None:

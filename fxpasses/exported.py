@@ -8,10 +8,16 @@ from torch.fx import GraphModule
 
 from . import _torch
 from .errors import FxPassesError
+from .graph.joint import first_reader, gradient_nodes
+from .graph.nodes import aten, data_operands
+from .graph.storage import view_root
+from .graph.values import tensor_nodes
 from .passes import pipeline_of
-from .pipeline import STAGES, PassLike, Pipeline
-from .recording import PassLog, saved_in_unsplit
-from .report import GraphReport
+from .passes.infra import Context, PassLike, Pipeline
+from .passes.infra.context import STAGES
+from .report.data import GraphReport, SavedTensor
+from .report.recording.recorder import PassLog
+from .report.recording.usage import row_of
 
 Program = TypeVar("Program", ExportedProgram, GraphModule)
 
@@ -33,13 +39,20 @@ def apply(program: Program, passes: Iterable[PassLike] | None = None) -> Program
 def rewrite(program: Program, pipeline: Pipeline, record: GraphReport | None = None) -> Program:
     original = program.graph_module if isinstance(program, ExportedProgram) else program
     graph_module = _torch.graphs.copy_graph_module(original)
-    for context_type in STAGES.values():
-        graph_module = pipeline.run(
-            graph_module, context_type(), PassLog(record) if record else None
-        )
+    for stage in STAGES:
+        observer = PassLog(record) if record else None
+        graph_module = pipeline.run(graph_module, Context(stage), observer)
     if record:
-        record.saved_before = saved_in_unsplit(original)
-        record.saved_after = saved_in_unsplit(graph_module)
+        record.saved_before = _saved_in(original)
+        record.saved_after = _saved_in(graph_module)
     if isinstance(program, ExportedProgram):
         return _torch.graphs.replace_graph(program, graph_module)
     return graph_module
+
+
+def _saved_in(graph_module: GraphModule) -> list[SavedTensor]:
+    """For a joint graph that runs as it stands, recomputing nothing."""
+    backward, stand_in = gradient_nodes(graph_module.graph), aten.new_empty_strided.default
+    read = {operand for node in backward for operand in data_operands(node)} - {*backward}
+    saved = dict.fromkeys(view_root(n) for n in sorted(tensor_nodes(read)) if n.target != stand_in)
+    return [row_of(n, first_reader(n, among=backward)) for n in saved if n.op == "call_function"]

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _torch
 from .errors import FxPassesError, UnsafeRewriteError
-from .per_sample import clipped_grad_sum
+from .per_sample.gradients import ClippedSum
 
 __all__ = ["private_backward"]
 
@@ -34,14 +33,8 @@ def private_backward(
     sample's loss. The other arguments are those of `clipped_grad_sum`.
     """
     dp_optimizer = _checked(optimizer)
-    clipped = clipped_grad_sum(
-        model,
-        loss_fn,
-        dp_optimizer.max_grad_norm,
-        return_loss=True,
-        chunk_size=chunk_size,
-        compiler=compiler,
-    )
+    clipped = ClippedSum(model, loss_fn, True, chunk_size, compiler)
+    clipped._set_max_norm(dp_optimizer.max_grad_norm)
 
     def backward(inputs: Any, target: Any = None) -> torch.Tensor:
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -55,11 +48,10 @@ def private_backward(
             # Opacus finds no samples left to clip. The sum rides on `grad_sample`, so that
             # whatever discards a batch in Opacus discards it too.
             parameter.grad_sample = parameter.new_empty(0, *parameter.shape)
-            parameter.grad_sample.fxpasses_batch = _ClippedBatch(
-                sums[names[parameter]], clipped._max_norm
-            )
+            batch = _ClippedBatch(sums[names[parameter]], clipped._max_norm)
+            parameter.grad_sample.fxpasses_batch = batch
             # Only a skipped step carries its sum over. `model.zero_grad()` leaves a released one.
-            is_carried = _torch.opacus.last_step_was_skipped(dp_optimizer)
+            is_carried = dp_optimizer._is_last_step_skipped
             parameter.summed_grad = getattr(parameter, "summed_grad", None) if is_carried else None
         return losses
 

@@ -44,10 +44,10 @@ def test_each_tensor_has_a_fate_and_the_operator_that_needs_it():
     (graph,) = explain(model, (torch.randn(128, 64),)).graphs
     before = {(t.module, t.dtype): t.fate for t in graph.saved_before}
     assert before["0", "float32"] == "kept"
-    assert before["1", "float32"].startswith("rebuilt in backward")
+    assert before["1", "float32"].startswith("recomputed in backward")
     assert before["3", "bool"].startswith("saved in 1 bit")
     assert {(t.module, t.fate, t.needed_by) for t in graph.saved_after} == {
-        ("0", "made by addmm, which is not repeated", "gelu_backward"),
+        ("0", "made by addmm, which is not recomputed", "gelu_backward"),
         ("3", "bool values, packed into 1 bit(s) each", "native_dropout_backward"),
     }
 

@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -47,3 +48,13 @@ assert "torch._dynamo" not in sys.modules and "torch._inductor" not in sys.modul
 def test_an_old_torch_is_refused():
     result = run("import torch; torch.__version__ = '2.9.1+cpu'; import fxpasses")
     assert "FxPassesError: fxpasses needs torch 2.11 or newer, and found 2.9.1" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "name", ["AsyncCompile", "empty_strided_cpu", "reinterpret_tensor", "call"]
+)
+def test_a_name_that_generated_code_has_lost_is_named(name):
+    names = {"AsyncCompile", "empty_strided_cpu", "reinterpret_tensor", "call"} - {name}
+    code = SimpleNamespace(source_code=" = ".join([*names, "None"]), constants={})
+    with pytest.raises(fxpasses.FxPassesError, match=f"needs `{name}` in the code that Inductor"):
+        _torch.wrapper.without_kernels(code, None)

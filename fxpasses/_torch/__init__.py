@@ -5,37 +5,8 @@ Each name in `SYMBOLS` is an attribute of this package.
 
 from typing import Any
 
-from . import (
-    dynamo,
-    graphs,
-    inductor,
-    modules,
-    opacus,
-    operators,
-    partitioner,
-    sizes,
-    tensors,
-    tracing,
-    version,
-    wrapper,
-)
+from . import dynamo, graphs, inductor, operators, partitioner, sizes, state, tracing, wrapper
 from .symbols import SYMBOLS, load
-
-__all__ = [
-    "SYMBOLS",
-    "dynamo",
-    "graphs",
-    "inductor",
-    "modules",
-    "opacus",
-    "operators",
-    "partitioner",
-    "sizes",
-    "tensors",
-    "tracing",
-    "version",
-    "wrapper",
-]
 
 
 def __getattr__(name: str) -> Any:

@@ -95,14 +95,10 @@ def with_own_errors() -> Iterator[None]:
         raise _unwrapped(kind)(*error.args).with_traceback(error.__traceback__) from error.__cause__
 
 
-def ends_in_graph_break(graph_module: torch.fx.GraphModule) -> bool:
-    return bool(getattr(getattr(graph_module, "compile_subgraph_reason", None), "graph_break", 0))
-
-
-def graph_break_stack(graph_module: torch.fx.GraphModule) -> list[Any]:
-    """The user's frames at the break that ends the graph, if one does."""
+def graph_break_stack(graph_module: torch.fx.GraphModule) -> list[Any] | None:
+    """The user's frames at the break that ends the graph. None if none does."""
     reason: Any = getattr(graph_module, "compile_subgraph_reason", None)
-    return list(reason.user_stack) if ends_in_graph_break(graph_module) else []
+    return list(reason.user_stack) if getattr(reason, "graph_break", False) else None
 
 
 def is_ddp_bucket() -> bool:

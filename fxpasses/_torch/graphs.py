@@ -1,6 +1,5 @@
 """Copying graphs and exported programs."""
 
-import operator
 from typing import Any
 
 import torch
@@ -57,10 +56,6 @@ def add_input(graph: torch.fx.Graph, name: str, example: Any) -> Node:
         node = graph.placeholder(name)
     node.meta["example_value"], vars(node)["_dynamo_source"] = example, None
     return node
-
-
-def attribute(graph_module: GraphModule, target: Any) -> Any:
-    return operator.attrgetter(target)(graph_module)
 
 
 def replace_graph(program: torch.export.ExportedProgram, graph_module: GraphModule) -> Any:

@@ -3,15 +3,21 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from .symbols import load
-from .version import TORCH
+from .symbols import TORCH, load
+
+
+def setting(given: Mapping[str, Any], name: str) -> Any:
+    return given.get(name, operator.attrgetter(name)(load("inductor_config")))
 
 
 def post_grad_passes() -> list[Callable[[torch.fx.Graph], object]]:
@@ -64,7 +70,7 @@ def compile_writing(
     Where `varying` says so, a size may change from call to call together with the first matrix's.
     `prepare` gets the traced graph.
     """
-    mode = load("FakeTensorMode")(shape_env=load("ShapeEnv")(duck_shape=False))
+    mode = load("FakeTensorMode")(shape_env=ShapeEnv(duck_shape=False))
     lengths = mode.from_tensor(torch.empty(args[0].shape, device="meta"), static_shapes=False).shape
     # As inputs of their own, the lengths are checked against what cached code has assumed.
     inputs = list(lengths)
@@ -79,7 +85,7 @@ def compile_writing(
         load("inductor_globals").set_fake_mode(mode),
     ):
         rules = load("inductor_decompositions")()
-        trace = load("make_fx")(lambda given: function(*given[2:]), rules, tracing_mode="symbolic")
+        trace = make_fx(lambda given: function(*given[2:]), rules, tracing_mode="symbolic")
         graph_module = trace(inputs)
         graph_module.graph.set_codegen(torch.fx.graph.CodeGen())
         graph_module.recompile()
@@ -124,9 +130,9 @@ def generating(half: GraphModule, *, is_backward: bool = False) -> Iterator[None
 
 
 def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """While a half is being compiled: a way to compile other forms of it, now or in a step."""
+    """While a half is being compiled: a way to compile other variants of it, now or in a step."""
     context = copy.copy(load("TracingContext").get())
-    context.output_strides = None  # Only the first form tells AOTAutograd of its strides.
+    context.output_strides = None  # Only the first variant tells AOTAutograd of its strides.
     config, compile_context = load("inductor_config"), load("CompileContext").try_get()
     settings = config.get_config_copy()
 
@@ -148,11 +154,15 @@ def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 def as_output_code(graph_module: GraphModule) -> Any:
     """What Inductor's code generator would return, but running the graph's own operators."""
+    iota = torch.ops.prims.iota.default
     # The code generator's own first step. Kernels do not always return the traced strides.
     for module in graph_module.modules():
         if isinstance(module, GraphModule):
             load("view_to_reshape")(module)
-            _widen_ranges(module.graph)
+            # Inductor counts in unsigned types, as for `torch.eye`, in which no eager kernel can.
+            for node in module.graph.find_nodes(op="call_function", target=iota):
+                if node.kwargs["dtype"] in (torch.uint16, torch.uint32, torch.uint64):
+                    node.update_kwarg("dtype", torch.int64)
             module.recompile()
     # Taking the inputs as a list lets the graph free each one after its last use.
     graph_module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
@@ -160,20 +170,13 @@ def as_output_code(graph_module: GraphModule) -> Any:
     return boxed(lambda inputs: graph_module.forward(inputs))
 
 
-def _widen_ranges(graph: torch.fx.Graph) -> None:
-    """Inductor counts in unsigned types, as for `torch.eye`, in which no eager kernel can."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.prims.iota.default):
-        if node.kwargs["dtype"] in (torch.uint16, torch.uint32, torch.uint64):
-            node.update_kwarg("dtype", torch.int64)
-
-
 def boxed(function: Callable[[list[Any]], Any]) -> Any:
     """A function of a list of inputs, as AOTAutograd takes compiled code."""
-    return _boxed_type()(function)
+    return boxed_type()(function)
 
 
 @functools.cache
-def _boxed_type() -> type:
+def boxed_type() -> type:
     class Boxed(load("OutputCode")):  # type: ignore[misc]
         def __init__(self, function: Callable[[list[Any]], Any]) -> None:
             self.function, self._boxed_call = function, True

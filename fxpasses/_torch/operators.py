@@ -15,9 +15,8 @@ def schema(op: Any) -> Any:
 
 def is_composite(op: Any) -> bool:
     """Whether `op` is written in terms of other operators, and may return what they return."""
-    return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(
-        torch.DispatchKey.CompositeImplicitAutograd
-    )
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
 
 
 def has_batching_rule(op: Any) -> bool:
@@ -41,7 +40,7 @@ def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
 @contextlib.contextmanager
 def differentiable_on_meta() -> Iterator[None]:
     """While tracing, a composite operator that has a meta kernel in Python gets no gradient."""
-    keys = torch._C.DispatchKey
+    keys = torch.DispatchKey
     composite = {
         op: op.py_kernels[keys.Meta]
         for table in load("decomposition_tables").values()

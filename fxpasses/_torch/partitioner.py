@@ -11,11 +11,9 @@ from .symbols import load
 
 
 def has_memory_budget(joint: GraphModule) -> bool:
-    def is_set(meta: dict[str, Any]) -> bool:
-        return any("memory_budget" in str(key) for key in (*meta, *meta.get("custom", ())))
-
+    keys = (key for node in joint.graph.nodes for key in (*node.meta, *node.meta.get("custom", ())))
     budget = load("functorch_config").activation_memory_budget
-    return budget != 1 or any(is_set(node.meta) for node in joint.graph.nodes)
+    return budget != 1 or any("memory_budget" in str(key) for key in keys)
 
 
 def on_this_rank_alone() -> contextlib.AbstractContextManager[Any]:
@@ -31,12 +29,8 @@ def prepare_for_partition(joint: GraphModule) -> None:
     load("cleanup_recompute_tags")(joint, is_default_partition=False)
 
 
-def as_partitioner(function: Callable[..., Any], key: str | None) -> Any:
-    return _partitioner_type()(function, key)
-
-
 @functools.cache
-def _partitioner_type() -> type:
+def partitioner_type() -> type:
     class Partitioner(load("CustomPartitionerFn")):  # type: ignore[misc]
         def __init__(self, function: Callable[..., Any], key: str | None) -> None:
             self.function, self.key = function, key

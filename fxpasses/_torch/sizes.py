@@ -5,24 +5,21 @@ import contextvars
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from ..scoped import setting
+
 # By expression: the values of some symbols, and of what has been worked out from them.
 _assumed: contextvars.ContextVar[dict[Any, int]] = contextvars.ContextVar("fxpasses_sizes")
 
 
-@contextlib.contextmanager
-def assuming(values: Mapping[Any, int]) -> Iterator[None]:
+def assuming(values: Mapping[Any, int]) -> contextlib.AbstractContextManager[None]:
     """Have `example_size` take these values of symbols, in place of the example's."""
-    token = _assumed.set(dict(values))
-    try:
-        yield
-    finally:
-        _assumed.reset(token)
+    return setting(_assumed, dict(values))
 
 
 def example_size(size: Any) -> int:
@@ -41,9 +38,8 @@ def example_size(size: Any) -> int:
     env, expression = size.node.shape_env, size.node.expr
     known = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
     values = {s: known.get(s) or _bound(env, s) or 1021 for s in expression.free_symbols}
-    return int(
-        expression.xreplace(values | {s: n for s, n in (assumed or {}).items() if s in values})
-    )
+    values |= {symbol: n for symbol, n in (assumed or {}).items() if symbol in values}
+    return int(expression.xreplace(values))
 
 
 def symbols_from_data(size: Any) -> dict[Any, int | None]:
@@ -66,10 +62,6 @@ def depends_on_data(size: Any) -> bool:
 def expression(size: Any) -> Any:
     """A form of the size that can be hashed and compared, and adds no guard."""
     return size.node.expr if isinstance(size, torch.SymInt) else size
-
-
-def can_compute(size: Any, symbols: list[Node]) -> bool:
-    return symbolic_size(size, symbols, lambda *_: 0) is not None
 
 
 def symbolic_size(size: Any, symbols: list[Node], arithmetic: Callable[..., Any]) -> Any:

@@ -1,24 +1,33 @@
-"""Private symbols by name.
+"""The release of torch, which is refused if it is too old, and its private symbols by name.
 
-They load on first use, so importing fxpasses imports neither Dynamo nor Inductor, both of which
+Those load on first use, so importing fxpasses imports neither Dynamo nor Inductor, both of which
 patch torch as they load.
 """
 
 import functools
 import importlib
+import re
 from typing import Any
 
 import torch
 
 from ..errors import FxPassesError
 
+OLDEST_TORCH = (2, 11)
+
+TORCH = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+if TORCH < OLDEST_TORCH:
+    raise FxPassesError(
+        f"fxpasses needs torch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or newer, "
+        f"and found {torch.__version__}"
+    )
+
 SYMBOLS = {
-    "ARCHIVE_VERSION": "torch.export.pt2_archive.constants:ARCHIVE_VERSION_VALUE",
     "SCHEMA_VERSION": "torch._export.serde.schema:SCHEMA_VERSION",
     "BoxedBool": "torch._inductor.utils:BoxedBool",
     "CompileContext": "torch._guards:CompileContext",
     "CppKernel": "torch._inductor.codegen.cpp:CppKernel",
-    "CustomOpDef": "torch._library.custom_ops:CustomOpDef",
     "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
@@ -34,13 +43,15 @@ SYMBOLS = {
     "OptimizeContext": "torch._dynamo.eval_frame:OptimizeContext",
     "OutputCode": "torch._inductor.output_code:OutputCode",
     "PlainAOTOutput": "torch._functorch._aot_autograd.descriptors:PlainAOTOutput",
-    "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
     "ShortenTraceback": "torch._dynamo.exc:ShortenTraceback",
-    "StorageWeakRef": "torch.multiprocessing.reductions:StorageWeakRef",
     "TensorifyState": "torch._dynamo.symbolic_convert:TensorifyState",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TracingContext": "torch._guards:TracingContext",
     "active_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    # Whether the running backward adds every gradient to `.grad`, as a plain `backward()` does.
+    "backward_accumulates": "torch.autograd:_is_checkpoint_valid",
+    "backward_id": "torch._C:_current_graph_task_id",
+    "backward_retains_graph": "torch._C._autograd:_get_current_graph_task_keep_graph",
     "cache_dir": "torch._inductor.runtime.cache_dir_utils:cache_dir",
     "cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
     "cleanup_recompute_tags": "torch._functorch.partitioners:cleanup_recompute_tags",
@@ -58,7 +69,6 @@ SYMBOLS = {
     "fake_tensors": "torch._subclasses.fake_tensor:",
     "functorch_config": "torch._functorch.config:",
     "get_decompositions": "torch._decomp:get_decompositions",
-    "get_proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "get_proxy_slot": "torch.fx.experimental.proxy_tensor:get_proxy_slot",
     "inductor_config": "torch._inductor.config:",
     "inductor_decompositions": "torch._inductor.decomposition:select_decomp_table",
@@ -67,8 +77,7 @@ SYMBOLS = {
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass_type",
     "list_mode_options": "torch._inductor:list_mode_options",
     "load_pt2": "torch.export.pt2_archive._package:load_pt2",
-    "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
-    "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "min_cut_partition": "functorch.compile:min_cut_rematerialization_partition",
     "partitioner_op_list": "torch._functorch.partitioners:get_default_op_list",
     "pgo": "torch._dynamo.pgo:",
     "pytree": "torch.utils._pytree:",
@@ -79,7 +88,6 @@ SYMBOLS = {
     "run_with_rng_state": "torch._prims.rng_prims:run_with_rng_state",
     "set_versions": "torch._C._autograd:_unsafe_set_version_counter",
     "sort_topologically": "torch._inductor.pattern_matcher:stable_topological_sort",
-    "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "tracing_in": "torch._guards:tracing",
@@ -99,6 +107,8 @@ def load(name: str) -> Any:
         value = importlib.import_module(module)
         return getattr(value, attribute) if attribute else value
     except (ImportError, AttributeError) as error:
-        raise FxPassesError(
-            f"fxpasses needs {SYMBOLS[name]}, which torch {torch.__version__} does not have"
-        ) from error
+        raise missing(SYMBOLS[name]) from error
+
+
+def missing(what: str) -> FxPassesError:
+    return FxPassesError(f"fxpasses needs {what}, which torch {torch.__version__} does not have")

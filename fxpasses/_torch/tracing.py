@@ -1,13 +1,15 @@
 """What is under way while `make_fx` and AOTAutograd trace."""
 
 import contextlib
+import inspect
 import re
-import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .symbols import load
 
@@ -39,30 +41,25 @@ def without_fused_recurrence() -> Iterator[None]:
 
 def traced_node(tensor: torch.Tensor) -> Node | None:
     """The node that stands for `tensor` in the graph that `make_fx` is building."""
-    mode = load("get_proxy_mode")()
+    mode = get_proxy_mode()
     slot = mode and load("get_proxy_slot")(tensor, mode.tracer, None)
     return slot.proxy.node if slot else None
 
 
 def functionalized_operand() -> torch.Tensor | None:
     """From a decomposition: the first operand as the user's code holds it, with its writes."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "__torch_dispatch__" and isinstance(
-            frame.f_locals.get("self"), load("FunctionalTensorMode")
-        ):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        is_dispatch = frame.f_code.co_name == "__torch_dispatch__"
+        if is_dispatch and isinstance(frame.f_locals.get("self"), load("FunctionalTensorMode")):
             operand = next(iter(frame.f_locals["args"]), None)
             return operand if isinstance(operand, torch.Tensor) else None
-        frame = frame.f_back
     return None
 
 
 def in_aot_runtime() -> bool:
     """Whether the caller runs on behalf of a function that AOTAutograd compiled."""
-    frame: Any = sys._getframe()
-    while frame is not None and not frame.f_code.co_filename.endswith("runtime_wrappers.py"):
-        frame = frame.f_back
-    return frame is not None
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(name.endswith("runtime_wrappers.py") for name in files)
 
 
 def user_output_indices(graph: torch.fx.Graph) -> list[int | None]:
@@ -80,20 +77,7 @@ def restore_descriptions(forward: torch.fx.Graph, joint: torch.fx.Graph, num_out
 
 
 def in_backward() -> bool:
-    return backward_id() != -1
-
-
-def backward_id() -> int:
-    return torch._C._current_graph_task_id()
-
-
-def backward_retains_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def backward_accumulates() -> bool:
-    """Whether the running backward adds every gradient to `.grad`, as a plain `backward()` does."""
-    return torch.autograd._is_checkpoint_valid()
+    return load("backward_id")() != -1
 
 
 def without_mode(mode: Any) -> contextlib.AbstractContextManager[Any]:

@@ -3,12 +3,14 @@
 import ast
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .symbols import load
+from .inductor import boxed_type
+from .symbols import load, missing
 
 
 class _Kernel:
@@ -21,11 +23,12 @@ class _Kernel:
 
 
 def without_kernels(code: Any, fake_mode: Any) -> Callable[[list[Any]], Any] | None:
-    """None if the code is not such Python, as under `cpp_wrapper`."""
-    source = getattr(code, "source_code", None)
-    if not source or "CppWrapperCodeCache" in source or "def call(" not in source:
+    """None for a graph that runs its own operators, and for a wrapper in C++."""
+    is_graph = inspect.isfunction(code) or isinstance(code, boxed_type())
+    if is_graph or load("inductor_config").cpp_wrapper:
         return None
-    names: dict[str, Any] = {"__name__": "fxpasses_rehearsal"}
+    source = _required(vars(code), "source_code")
+    names: dict[str, Any] = {"__name__": "fxpasses_dry_run"}
     module = ast.parse(source)
     statements, module.body = module.body, []
     for statement in statements:
@@ -35,7 +38,10 @@ def without_kernels(code: Any, fake_mode: Any) -> Callable[[list[Any]], Any] | N
         elif isinstance(statement, ast.Assign):
             names |= {ast.unparse(target): _Kernel() for target in statement.targets}
     exec(compile(module, "<wrapper>", "exec"), names)
-    constants = (code.constants or {}).items()
+    # Under other names, Inductor's own kernels and allocators would run on fake tensors.
+    for name in ("AsyncCompile", "empty_strided_cpu", "reinterpret_tensor"):
+        _required(names, name)
+    constants = (_required(vars(code), "constants") or {}).items()
     names |= {name: fake_mode.from_tensor(value, static_shapes=True) for name, value in constants}
     for name in list(names):
         if name.startswith("assert_") or name == "get_raw_stream":
@@ -43,7 +49,13 @@ def without_kernels(code: Any, fake_mode: Any) -> Callable[[list[Any]], Any] | N
         elif name.startswith("empty_strided_") and name != "empty_strided_p2p":
             names[name] = functools.partial(_allocate, name.split("_")[2])
     names["reinterpret_tensor"], names["copy_if_misaligned"] = _reinterpret, lambda tensor: tensor
-    return names["call"]
+    return _required(names, "call")
+
+
+def _required(names: Mapping[str, Any], name: str) -> Any:
+    if name not in names:
+        raise missing(f"`{name}` in the code that Inductor generates")
+    return names[name]
 
 
 def _allocate(device: str, size: Sequence[Any], stride: Sequence[Any], dtype: Any) -> torch.Tensor:
@@ -55,7 +67,7 @@ def _reinterpret(tensor: torch.Tensor, size: Any, stride: Any, offset: Any = 0) 
 
 
 @contextlib.contextmanager
-def rehearsing(fake_mode: Any) -> Iterator[None]:
+def without_guards(fake_mode: Any) -> Iterator[None]:
     """Nothing that runs here adds a guard, or binds a symbol of the graph."""
     env = fake_mode.shape_env
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,5 @@
 """The `torch.compile` backend. A graph goes from here to `compilation`, and through `stages`."""
 
-import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,14 +7,14 @@ from typing import Any
 from torch.fx import GraphModule
 
 from .. import _torch
-from ..memory.budget import parse_budget
 from ..passes import pipeline_of
-from ..pipeline import PassLike
-from ..recording import Journal, Places, Recorder
-from ..report import Report
-from ..runtime.eager_code import around_compiled_call
+from ..passes.infra import Observer, PassLike
+from ..planning.budget import parse_budget
+from ..report.recording.journal import Journal
+from ..report.report import Report
+from ..runtime.budget.eager_code import around_compiled_call
+from ..scoped import collecting_rarely
 from .compilation import Compilation
-from .garbage_collection import collecting_rarely
 from .options import budget_among, check_budget_can_hold, check_compiler, inductor_settings
 from .reporting import compile_and_record
 
@@ -44,7 +43,6 @@ class Backend:
         self._pipeline = pipeline_of(passes)
         self._compiler: Any = compiler
         self._settings: dict[str, Any] | None = None
-        self._places = Places()
         self._journal = Journal()
         self._only_logs = False
         _torch.dynamo.ask_backends_for_call_contexts()
@@ -73,9 +71,8 @@ class Backend:
                 self._pipeline, self._compiler, self._settings, example_inputs, is_inductor, budget
             )
             if self._only_logs and not log.isEnabledFor(logging.INFO):
-                return compilation.run(graph_module)
-            place = self._places.of(graph_module, example_inputs)
-            recorder = Recorder(place, is_inductor, self._journal.was_planned)
+                return compilation.run(graph_module, Observer())
+            recorder = self._journal.recorder_for(graph_module, example_inputs, is_inductor)
             compiled, record = compile_and_record(compilation, graph_module, recorder)
         if self._only_logs:
             log.info("%s", Report([record]))
@@ -86,18 +83,13 @@ class Backend:
     def fxpasses_call_context(self, options: Mapping[str, Any] | None) -> Callable[[], Any] | None:
         """What Dynamo is to enter around each compiled call, if these options have a budget."""
         budget, _ = budget_among(options, self._budget)
-        return None if budget is None else functools.partial(_around_call, budget)
+        # A bad budget is to raise at the call, as other bad options do.
+        return None if budget is None else lambda: around_compiled_call(parse_budget(budget))
 
     def reset(self) -> None:
         """Release CUDA graphs, as stock Inductor does. `torch.compiler.reset` calls this."""
         if self._settings is not None:
             _torch.InductorOptions(None, self._settings, None).reset()
-
-
-def _around_call(budget: object) -> Any:
-    parsed = parse_budget(budget)
-    assert parsed is not None
-    return around_compiled_call(parsed)
 
 
 def __getattr__(name: str) -> Backend:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _torch
 from ..errors import FxPassesError
-from ..memory.budget import Budget
+from ..planning.budget import Budget
 
 COMPILERS = ("inductor", "eager")
 BUDGET = "memory_budget"
@@ -28,7 +28,7 @@ def budget_among(
 def check_budget_can_hold(budget: Budget | None, settings: Mapping[str, Any]) -> None:
     if budget is None:
         return
-    if settings.get("triton.cudagraphs", _torch.inductor_config.triton.cudagraphs):
+    if _torch.inductor.setting(settings, "triton.cudagraphs"):
         raise FxPassesError(f"{BUDGET} cannot free what a CUDA graph holds; use the default mode")
     if _torch.dynamo_config.compiled_autograd:
         raise FxPassesError(f"{BUDGET} chooses backward's code, so compiled autograd must be off")
@@ -56,10 +56,7 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> di
 
 def own_partitioner(settings: Mapping[str, Any]) -> Any:
     """The user's `custom_partitioner_fn`, or None."""
-    default = _torch.inductor_config.custom_partitioner_fn
-    partitioner = settings.get("custom_partitioner_fn", default)
-    if partitioner is not None and not isinstance(partitioner, _torch.CustomPartitionerFn):
-        raise FxPassesError(
-            f"custom_partitioner_fn must be a CustomPartitionerFn, not {partitioner!r}"
-        )
-    return partitioner
+    given = _torch.inductor.setting(settings, "custom_partitioner_fn")
+    if given is not None and not isinstance(given, _torch.CustomPartitionerFn):
+        raise FxPassesError(f"custom_partitioner_fn must be a CustomPartitionerFn, not {given!r}")
+    return given

@@ -1,19 +1,21 @@
 """Compiling a graph with a recorder watching, and completing what that did not show."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import GraphModule
 
 from .. import _torch
-from ..passes import ContiguousBeforeView, CutIntoSegments
-from ..pipeline import Pipeline
-from ..recording import Recorder
-from ..report import GraphReport, json_format
+from ..passes.contiguous_before_view import ContiguousBeforeView
+from ..passes.cut_into_segments import CutIntoSegments
+from ..passes.infra import Pipeline
+from ..report import json_format
+from ..report.data import GraphReport
+from ..report.recording.recorder import Recorder
 from ..runtime.linked_copies import keeps_copies
 from .compilation import Compilation
-from .sidecar import Sidecar
+from .metadata_cache import MetadataCache
 
 
 def compile_and_record(
@@ -21,7 +23,7 @@ def compile_and_record(
 ) -> tuple[Callable[..., Any], GraphReport]:
     key, place = compilation.cache_key(), recorder.place
     facts = key, place, keeps_copies()
-    stored = Sidecar(graph_module, compilation.settings, *facts) if key else None
+    stored = MetadataCache(graph_module, compilation.settings, *facts) if key else None
     original = _torch.graphs.copy_graph_module(graph_module)
     compiled = compilation.run(graph_module, recorder)
     # On a hit in AOTAutograd's cache only the traced stage has run.
@@ -32,16 +34,14 @@ def compile_and_record(
             record = _completed(recorder, compilation, original)
         if stored:
             stored.store(json_format.dumps([record]))
-    return compiled, dataclasses.replace(record, label=place.label)
+    return compiled, replace(record, label=place.label)
 
 
 def _completed(recorder: Recorder, compilation: Compilation, original: GraphModule) -> GraphReport:
     def traced_again(pipeline: Pipeline, **changes: Any) -> Recorder:
         again = Recorder(recorder.place, recorder.is_for_inductor)
-        dry_run = dataclasses.replace(
-            compilation, pipeline=pipeline, generates_code=False, **changes
-        )
-        dry_run.run(_torch.graphs.copy_graph_module(original), again)
+        without_code = replace(compilation, pipeline=pipeline, generates_code=False, **changes)
+        without_code.run(_torch.graphs.copy_graph_module(original), again)
         return again
 
     if not recorder.saw_joint_stage:

@@ -1,95 +1,65 @@
 """Compiling each distinct segment of a graph once, and linking them."""
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from .. import _torch
-from ..graph.effects import effects_of
-from ..graph.likeness import graph_key
-from ..graph.nodes import outputs, value_of
-from ..graph.segments import Boundary, Segment, is_float_input
-from ..graph.storage import storages_of, tensors_in
-from ..memory.levels import Menu
-from ..pipeline import Observer
-from ..runtime.chain import MOST_SEEDS, Chain, Link
+from .. import _torch, config
+from ..graph.nodes import inputs_of, outputs
+from ..graph.segments import Boundary, Segment
+from ..graph.storage import storages_of
+from ..graph.values import device_of, value_of
+from ..liveness.segment_chain import SegmentOptions
+from ..ops.effects import written_storages
+from ..runtime.chain import Chain, Link
+from ..segmentation.structural_hash import structural_hash
 
 
 class Compiled(NamedTuple):
     function: Callable[..., Any]
-    seeds_read: int
-    menu: Menu | None = None
+    seeds_read: int | None  # None if no pass has told.
+    options: SegmentOptions
 
 
-CompileSegment = Callable[[GraphModule, Sequence[Any], Boundary, Observer], Compiled]
-
-
-def compile_chain(
-    whole: GraphModule,
-    inputs: Sequence[Any],
-    segments: Sequence[Segment],
-    compile_segment: CompileSegment,
-    observer: Observer,
-    *,
-    shares_seeds: bool,
-) -> tuple[Chain, list[Menu | None]]:
-    examples = dict(zip(whole.graph.find_nodes(op="placeholder"), inputs, strict=True))
+def distinct(
+    whole: GraphModule, inputs: Sequence[Any], segments: Sequence[Segment], shares_seeds: bool
+) -> Iterator[tuple[list[Segment], GraphModule, list[Any], Boundary]]:
+    """Each group of equal segments, with the graph, example inputs and boundary of its first."""
+    examples = dict(zip(inputs_of(whole.graph), inputs, strict=True))
     equal: dict[Hashable, list[Segment]] = defaultdict(list)
     for segment in segments:
         equal[_key(segment, whole)].append(segment)
-    floats = {id(segment): _float_names(segment) for segment in segments}
-    compiled: dict[int, Compiled] = {}
-    for group in equal.values():
-        first = group[0]
+    for first, *others in equal.values():
         # What any but the last segment saves is still held when a later one peaks.
-        again = max(len(group) - 1, int(first is not segments[-1]))
-        boundary = dataclasses.replace(first.boundary, held_again=again)
-        given = _examples(first, examples)
+        again = max(len(others), int(first is not segments[-1]))
+        pairs = zip(first.inputs, inputs_of(first.graph), strict=True)
+        given = [examples.get(node, value_of(own)) for node, own in pairs]
+        seeds = len(given) if shares_seeds else None
+        boundary = replace(first.boundary, held_again=again, seeds=seeds)
         if shares_seeds:
-            boundary = dataclasses.replace(boundary, seeds=len(given))
-            given.append(_torch.dynamo.example_tensor([MOST_SEEDS], torch.int64, _device(first)))
+            device = device_of(first.steps)
+            given.append(_torch.dynamo.example_tensor([config.MOST_SEEDS], torch.int64, device))
             _torch.graphs.add_input(first.graph, "step_seeds", given[-1])
-        twins = [floats[id(segment)] for segment in group]
-        with _torch.dynamo.compiling_part(twins, list(floats.values())):
-            part = _torch.graphs.part_of(whole, first.graph)
-            result = compile_segment(part, given, boundary, observer.for_segments(group))
-        compiled |= dict.fromkeys(map(id, group), result)
-    observer.was_chained(segments)
-    parts = [compiled[id(segment)] for segment in segments]
-    return _linked(whole, segments, parts, shares_seeds), [part.menu for part in parts]
+        yield [first, *others], _torch.graphs.part_of(whole, first.graph), given, boundary
 
 
 def _key(segment: Segment, whole: GraphModule) -> Hashable:
-    written = storages_of(node for step in segment.steps for node in effects_of(step).written)
+    written = written_storages(segment.steps)
     # AOTAutograd compiles for the very way in which written inputs overlap.
     inputs = [node for node in segment.inputs if not written.isdisjoint(storages_of([node]))]
     overlaps = len(storages_of(inputs)) < len(inputs)
     kinds = tuple(isinstance(value_of(node), torch.nn.Parameter) for node in segment.inputs)
-    return graph_key(segment.graph, whole), segment.boundary, kinds, overlaps and id(segment)
+    return structural_hash(segment.graph, whole), segment.boundary, kinds, overlaps and id(segment)
 
 
-def _examples(segment: Segment, examples: Mapping[Node, Any]) -> list[Any]:
-    pairs = zip(segment.inputs, segment.graph.find_nodes(op="placeholder"), strict=True)
-    return [examples[node] if node in examples else value_of(own) for node, own in pairs]
-
-
-def _float_names(segment: Segment) -> list[str]:
-    return [str(value_of(node)) for node in segment.graph.nodes if is_float_input(node)]
-
-
-def _device(segment: Segment) -> torch.device:
-    devices = (tensor.device for tensor in tensors_in(segment.steps))
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
-def _linked(
+def linked(
     whole: GraphModule, segments: Sequence[Segment], compiled: list[Compiled], shares_seeds: bool
 ) -> Chain:
-    inputs = whole.graph.find_nodes(op="placeholder")
+    inputs = inputs_of(whole.graph)
     for_segments = {node: slot for slot, node in enumerate(inputs)}
     for_caller, slot = dict(for_segments), len(inputs)
     last_reader = {node: segment for segment in segments for node in segment.inputs}
@@ -105,11 +75,8 @@ def _linked(
                 constant.append(slot)
         slot = slots.stop
         read = [for_segments[node] for node in segment.inputs]
-        finished = [
-            for_segments[node]
-            for node in segment.inputs
-            if last_reader[node] is segment and for_caller.get(node) != for_segments[node]
-        ]
-        seeds = (_device(segment), seeds_read) if shares_seeds else None
+        last = (node for node in segment.inputs if last_reader[node] is segment)
+        finished = [for_segments[n] for n in last if for_caller.get(n) != for_segments[n]]
+        seeds = (device_of(segment.steps), seeds_read or 0) if shares_seeds else None
         links.append(Link(function, read, slots, constant, finished, seeds, told))
     return Chain(links, [node and for_caller[node] for node in outputs(whole.graph)])

@@ -16,10 +16,10 @@ from ..errors import FxPassesError
 from ..explain import explain
 from ..exported import rewrite
 from ..files import check_writable
-from ..memory.budget import parse_budget
 from ..passes import default_passes, pipeline_of
-from ..pipeline import Pipeline, name_of
-from ..report import GraphReport
+from ..passes.infra import Pipeline, name_of
+from ..planning.budget import parse_budget
+from ..report.data import GraphReport
 from ..report.report import renderer_for
 from . import archive
 from .progress import progress
@@ -128,6 +128,5 @@ def _list_passes(options: argparse.Namespace) -> None:
         for item in default_passes()
     ]
     room = shutil.get_terminal_size((140, 40)).columns - max(len(row[0]) for row in rows) - 12
-    print(
-        tabulate(rows, ["pass", "stage", "what it does"], maxcolwidths=[None, None, max(room, 30)])
-    )
+    widths = [None, None, max(room, 30)]
+    print(tabulate(rows, ["pass", "stage", "what it does"], maxcolwidths=widths))

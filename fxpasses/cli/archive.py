@@ -8,10 +8,11 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.pt2_archive.constants import ARCHIVE_VERSION_VALUE
 
 from .. import _torch
 from ..errors import FxPassesError
@@ -34,13 +35,8 @@ ENTRIES = {
 }
 
 
-class Loaded(NamedTuple):
-    program: ExportedProgram
-    extra_files: dict[str, Any]
-
-
-def load(path: str, *, whole: bool = False) -> Loaded:
-    """With `whole`, refuse an archive that holds more than `save` would write again."""
+def load(path: str, *, whole: bool = False) -> tuple[ExportedProgram, dict[str, Any]]:
+    """The program and its extra files. `whole` refuses an archive that `save` would cut down."""
     try:
         with Path(path).open("rb") as opened:
             file = opened if opened.seekable() else io.BytesIO(opened.read())
@@ -49,7 +45,7 @@ def load(path: str, *, whole: bool = False) -> Loaded:
             with blaming(None, newer or "cannot load"):
                 # `torch.export.load` would log the cause, and raise an error that lacks it.
                 contents = _torch.load_pt2(file)
-            return Loaded(contents.exported_programs["model"], contents.extra_files)
+            return contents.exported_programs["model"], contents.extra_files
     except OSError as error:
         raise FxPassesError(f"{path}: cannot read: {error.strerror or error}") from error
     except FxPassesError as error:
@@ -112,7 +108,7 @@ def _inspect_entries(archive: zipfile.ZipFile, whole: bool) -> str | None:
         kind = next(kinds, "a zip archive of something else")
         raise FxPassesError(f"this is {kind}, not an exported program; {HOW_TO_EXPORT}")
     version = archive.read(entries["archive_version"]).decode().strip()
-    if version != _torch.ARCHIVE_VERSION:
+    if version != ARCHIVE_VERSION_VALUE:
         raise FxPassesError(f"{_too_new(None)}: its archive format is version {version[:20]!r}")
     others = [e for e in entries if e.startswith(("models/", "data/aotinductor/")) and e != PROGRAM]
     if PROGRAM not in entries:

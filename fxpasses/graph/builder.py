@@ -3,17 +3,16 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from .. import _torch
-from .nodes import value_of
+from .nodes import aten, inputs_of, prims
 from .strides import inverse_order, is_dense_in
-
-aten = torch.ops.aten
+from .values import sizes_among, value_of
 
 INHERITED_META = (
     *("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "torch_fn"),
@@ -39,8 +38,17 @@ class Builder:
         node.meta.update({k: v for k, v in self.origin.meta.items() if k in INHERITED_META})
         # A factory has no operand to take the fake mode from.
         with getattr(value_of(self.origin), "fake_mode", contextlib.nullcontext()):
-            refresh_value(node, "example_value" if _is_dynamos(self.origin) else "val")
+            is_dynamos = "example_value" in self.origin.meta and "val" not in self.origin.meta
+            refresh_value(node, "example_value" if is_dynamos else "val")
         return node
+
+    def full(self, lengths: Sequence[Any], fill: Any, dtype: torch.dtype) -> Node:
+        device = value_of(self.origin).device
+        return self.call(aten.full.default, list(lengths), fill, dtype=dtype, device=device)
+
+    def iota(self, length: Any, dtype: torch.dtype = torch.int64, step: int = 1) -> Node:
+        like = {"dtype": dtype, "device": value_of(self.origin).device, "requires_grad": False}
+        return self.call(prims.iota.default, length, start=0, step=step, **like)
 
     def arithmetic(self, op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         """Arithmetic on lengths, each a number or a node."""
@@ -52,28 +60,24 @@ class Builder:
 
     def from_inputs(self, lengths: Sequence[Any]) -> list[Any] | None:
         """Symbolic lengths, computed from the graph's integer inputs. None if they do not tell."""
-        inputs = self.before.graph.find_nodes(op="placeholder")
-        symbols = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
-        results = [
-            _torch.sizes.symbolic_size(length, symbols, self.arithmetic) for length in lengths
-        ]
-        return None if None in results else results
+        return self._from(inputs_of(self.before.graph), lengths)
 
     def lengths(self, lengths: Sequence[Any]) -> list[Any]:
         """The same, and from lengths that depend on data too. It raises `UnknownLength`."""
-        found = self.from_inputs(lengths)
+        found = self.from_inputs(lengths) or self._from(reversed(self.before.graph.nodes), lengths)
         if found is None:
-            nodes = reversed(self.before.graph.nodes)
-            symbols = [node for node in nodes if isinstance(value_of(node), torch.SymInt)]
-            found = [_torch.sizes.symbolic_size(n, symbols, self.arithmetic) for n in lengths]
-        if None in found:
             raise UnknownLength
         return found
+
+    def _from(self, nodes: Iterable[Node], lengths: Sequence[Any]) -> list[Any] | None:
+        symbols = sizes_among(nodes)
+        found = [_torch.sizes.symbolic_size(length, symbols, self.arithmetic) for length in lengths]
+        return None if None in found else found
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         if value_of(node).dtype == dtype:
             return node
-        return self.call(torch.ops.prims.convert_element_type.default, node, dtype)
+        return self.call(prims.convert_element_type.default, node, dtype)
 
     def contiguous(self, node: Node) -> Node:
         value = value_of(node)
@@ -89,10 +93,8 @@ class Builder:
         return self._lengths(aten.sym_stride.int, node, value_of(node).stride())
 
     def _lengths(self, op: Any, node: Node, lengths: Sequence[Any]) -> list[Any]:
-        return [
-            length if isinstance(length, int) else self.call(op, node, dim)
-            for dim, length in enumerate(lengths)
-        ]
+        pairs = enumerate(lengths)
+        return [n if isinstance(n, int) else self.call(op, node, dim) for dim, n in pairs]
 
     def permute(self, node: Node, order: Sequence[int]) -> Node:
         is_identity = list(order) == sorted(order)
@@ -111,13 +113,8 @@ class Builder:
     def empty_like(self, node: Node, order: Sequence[int], anchor: Node) -> Node:
         """Memory with the metadata of `node`, laid out in `order`, that waits for `anchor`."""
         size, value = self.size(node), value_of(node)
-        empty = self.call(
-            aten.new_empty.default,
-            anchor,
-            [size[dim] for dim in order],
-            dtype=value.dtype,
-            device=value.device,
-        )
+        like = {"dtype": value.dtype, "device": value.device}
+        empty = self.call(aten.new_empty.default, anchor, [size[dim] for dim in order], **like)
         return self.permute(empty, inverse_order(order))
 
 
@@ -137,10 +134,6 @@ def refresh_value(node: Node, key: str = "val") -> None:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
         op = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
         node.meta[key] = evaluate(op, args, kwargs)
-
-
-def _is_dynamos(node: Node) -> bool:
-    return "example_value" in node.meta and "val" not in node.meta
 
 
 def reroute(readers: Sequence[Node], old: Node, new: Node) -> None:

@@ -2,8 +2,10 @@
 
 # On an input: if forward saves it, Inductor must not lay it out anew.
 KEEP_STRIDES = "fxpasses_keep_strides"
-# On a node that a plan saves: the reason, for the report.
+# On a node that a plan saves: the reason, for the report. Nothing is decided by it.
 WHY_SAVED = "fxpasses_why_saved"
+# On a copy of the caller's tensor that is saved in its place.
+PRIVATE_COPY = "fxpasses_private_copy"
 # On a copy that was made while tracing, for a view that needed it: a `TracedCopy`.
 TRACED_COPY = "fxpasses_copy"
 # On a gathered gradient of max pooling: how many windows cover an element.
@@ -12,7 +14,7 @@ GATHERED = "fxpasses_gathered"
 KEEP_FACTORS = "fxpasses_keep_factors"
 # On a graph's output: Inductor must not hold a dead buffer for reuse.
 NO_REUSE = "fxpasses_no_reuse"
-# On an input of backward: it is saved so that operators can be repeated from it.
+# On an input of backward: it is saved so that operators can be recomputed from it.
 ANCHOR = "fxpasses_anchor"
 # On a call that wraps an operator: what that operator costs in time.
 WORK = "fxpasses_work"

@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from .. import _torch
-from .nodes import data_users, tensor_of, value_of
+from .nodes import aten, data_users, reachable
+from .values import tensor_of, tensors_in
 
 
 def is_view(node: Node) -> bool:
     """Whether a node of a functional graph is a view of its first argument."""
     if node.target is operator.getitem:
         return isinstance(node.args[0], Node) and is_view(node.args[0])
-    return (
-        getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
-    )
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
 
 def view_root(node: Node) -> Node:
@@ -28,10 +27,7 @@ def view_root(node: Node) -> Node:
 
 def with_views(node: Node) -> list[Node]:
     """`node` and every view made from it."""
-    family = [node]
-    for member in family:
-        family += [user for user in member.users if is_view(user)]
-    return family
+    return reachable([node], lambda each: filter(is_view, each.users))
 
 
 def readers_of(node: Node) -> list[Node]:
@@ -41,13 +37,7 @@ def readers_of(node: Node) -> list[Node]:
 
 def storage_of(tensor: torch.Tensor) -> Any:
     """Inside a transform of `torch.func` a tensor is a wrapper, which has none of its own."""
-    return _torch.StorageWeakRef(torch.func.debug_unwrap(tensor).untyped_storage())
-
-
-def tensors_in(nodes: Iterable[object]) -> list[torch.Tensor]:
-    """Among the nodes' example values, tuples' parts included."""
-    leaves = _torch.pytree.tree_leaves([value_of(node) for node in nodes])
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return StorageWeakRef(torch.func.debug_unwrap(tensor).untyped_storage())
 
 
 def storages_of(nodes: Iterable[object]) -> set[Any]:

@@ -2,24 +2,24 @@
 
 from collections.abc import Iterable
 
-from ..pipeline import Pass, PassLike, Pipeline
 from .chunk_cross_entropy import ChunkCrossEntropy
-from .chunk_cross_entropy.returned import DetachReturnedLogits
 from .contiguous_before_view import ContiguousBeforeView
 from .cut_into_segments import CutIntoSegments
-from .defer_copied_views import DeferCopiedViews
 from .drop_causal_masks import DropCausalMasks
 from .free_buffers_early import FreeBuffersEarly
 from .gather_max_pool_gradients import GatherMaxPoolGradients
-from .keep_choices import KeepChoices
-from .keep_complex_layouts import KeepComplexLayouts
-from .make_indices_contiguous import MakeIndicesContiguous
+from .infra import Pass, PassLike, Pipeline
 from .pack_saved_tensors import PackSavedTensors
 from .prune_saved_inputs import PruneSavedInputs
 from .recompute_cheap_activations import RecomputeCheapActivations
-from .run_linked_inputs_eagerly import RunLinkedInputsEagerly
+from .required.defer_copied_views import DeferCopiedViews
+from .required.detach_returned_logits import DetachReturnedLogits
+from .required.keep_choices import KeepChoices
+from .required.keep_complex_layouts import KeepComplexLayouts
+from .required.make_indices_contiguous import MakeIndicesContiguous
+from .required.run_linked_inputs_eagerly import RunLinkedInputsEagerly
+from .required.share_seeds import ShareSeeds
 from .save_original_weights import SaveOriginalWeights
-from .share_seeds import ShareSeeds
 from .transpose_frozen_convolutions import TransposeFrozenConvolutions
 from .unsafe_view import UnsafeView
 
@@ -57,6 +57,5 @@ def with_required_passes(pipeline: Pipeline) -> Pipeline:
     first: list[Pass] = [DeferCopiedViews(), ShareSeeds(), KeepChoices(), KeepComplexLayouts()]
     if any(isinstance(item, ChunkCrossEntropy) for item in chosen):
         first.append(DetachReturnedLogits())
-    return pipeline.with_passes(
-        [*first, *chosen, RunLinkedInputsEagerly(), MakeIndicesContiguous()]
-    )
+    last = [RunLinkedInputsEagerly(), MakeIndicesContiguous()]
+    return Pipeline([*first, *chosen, *last], pipeline.defaults.values())

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from .. import config
 from ..graph.builder import erase_unused
-from ..graph.effects import effects_of
-from ..graph.halves import ancestors
-from ..graph.nodes import tensor_of, torch_name, value_of
-from ..graph.storage import storages_of, tensors_in
-from ..pipeline import TracedContext, TracedPass
+from ..graph.nodes import ancestors, calls_of, torch_name
+from ..graph.storage import storages_of
+from ..graph.values import tensor_of, tensors_in, value_of
+from ..ops.effects import written_storages
+from .infra import Pass, context_of
 
 ATTENTION = torch.nn.functional.scaled_dot_product_attention
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -19,11 +20,9 @@ EXACT = {
     *("arange", "ones", "zeros", "full", "new_ones", "tril", "triu", "cumsum", "diff", "to"),
     *("bool", "expand", "unsqueeze", "view", "reshape", "contiguous", "logical_and", "logical_not"),
 }
-# The mask is worked out once, on the host.
-MOST_ELEMENTS = 2**30
 
 
-class DropCausalMasks(TracedPass):
+class DropCausalMasks(Pass):
     """Under a budget, pass `is_causal=True` to attention whose mask is the lower triangle.
 
     1. The mask is boolean, and is made from constants alone. Hugging Face's models make such a
@@ -34,14 +33,13 @@ class DropCausalMasks(TracedPass):
     an input or a symbolic size, and attention with dropout, whose random numbers could change.
     """
 
-    def applies(self, graph_module: GraphModule, context: TracedContext) -> bool:
-        return context.has_budget
-
-    def run(self, graph_module: GraphModule, context: TracedContext) -> bool:
-        calls = graph_module.graph.find_nodes(op="call_function", target=ATTENTION)
+    def rewrite(self, graph_module: GraphModule) -> bool:
+        context = context_of(graph_module)
+        if not context.policy.drops_causal_masks:
+            return False
         verdicts: dict[Node, bool] = {}
         changed = False
-        for node in calls:
+        for node in calls_of(graph_module.graph, ATTENTION):
             call: dict[str, Any] = dict(zip(PARAMETERS, node.args, strict=False)) | node.kwargs
             mask = call.get("attn_mask")
             if not isinstance(mask, Node) or call.get("is_causal"):
@@ -65,13 +63,12 @@ def _is_constant(mask: Node) -> bool:
     if value is None or value.dtype != torch.bool or value.ndim < 2:
         return False
     others = (node.target for node in steps if torch_name(node) not in EXACT)
-    tensors = tensors_in(steps)
+    counts = (tensor.numel() for tensor in tensors_in(steps))
     if any(getattr(target, "__module__", "") != "_operator" for target in others):
         return False
-    if not all(isinstance(t.numel(), int) and t.numel() <= MOST_ELEMENTS for t in tensors):
+    if not all(isinstance(count, int) and count <= config.MOST_MASK_ELEMENTS for count in counts):
         return False
-    written = storages_of(n for step in mask.graph.nodes for n in effects_of(step).written)
-    return written.isdisjoint(storages_of(steps))
+    return written_storages(mask.graph.nodes).isdisjoint(storages_of(steps))
 
 
 def _is_triangle(mask: Node) -> bool:

@@ -1,17 +1,16 @@
 """Keep Inductor from holding freed memory for later, where that is what makes the peak."""
 
-import dataclasses
+from dataclasses import replace
 
 from torch.fx import GraphModule
 
 from ..graph.meta import NO_REUSE
-from ..memory.device import constants_of
-from ..memory.live_bytes import estimate
-from ..memory.step import split_step
-from ..pipeline import SplitContext, SplitPass
+from ..graph.nodes import constants_of
+from ..liveness.estimate import estimate
+from .infra import Pass, context_of
 
 
-class FreeBuffersEarly(SplitPass):
+class FreeBuffersEarly(Pass):
     """Turn Inductor's reuse of buffers off, if the peak falls by it.
 
     Inductor holds a dead buffer for a later one of its size whenever its own estimate of the peak
@@ -20,17 +19,15 @@ class FreeBuffersEarly(SplitPass):
     It applies only where allocating is nearly free, as under CUDA's caching allocator.
     """
 
-    def applies(self, graph_module: GraphModule, context: SplitContext) -> bool:
-        is_forward = graph_module is context.root and context.backward is not None
-        is_cheap = constants_of(graph_module.graph).caches_allocations
-        return is_forward and is_cheap and context.compiler == "inductor"
+    stage = "split"
 
-    def run(self, graph_module: GraphModule, context: SplitContext) -> bool:
-        assert context.backward is not None and context.num_forward_outputs is not None
-        step = split_step(
-            graph_module, context.backward, context.num_forward_outputs, context.boundary
-        )
-        if not estimate(step).exceeds(estimate(dataclasses.replace(step, reuses_buffers=False))):
+    def rewrite(self, graph_module: GraphModule) -> bool:
+        context = context_of(graph_module)
+        is_cheap = constants_of(graph_module.graph).caches_allocations
+        if not (is_cheap and context.backward and context.compiler == "inductor"):
+            return False
+        pair = context.pair(graph_module, context.backward)
+        if not estimate(pair).exceeds(estimate(replace(pair, reuses_buffers=False))):
             return False
         for half in (graph_module, context.backward):
             half.graph.output_node().meta[NO_REUSE] = True

@@ -6,22 +6,21 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .. import _torch
+from .. import _torch, config
 from ..graph.builder import Builder, reroute
 from ..graph.meta import GATHERED
-from ..graph.nodes import arguments, value_of
+from ..graph.nodes import arguments, aten
 from ..graph.strides import CHANNELS_LAST, inverse_order, memory_order
-from ..memory.layout import runs_channels_last
-from ..pipeline import JointContext, JointPass
+from ..graph.values import value_of
+from ..liveness.inductor.layout import runs_channels_last
+from .infra import Pass, context_of
 
-aten = torch.ops.aten
-
-MOST_WINDOWS = 4
 OFFSETS_TO_INDICES = "prims._low_memory_max_pool_offsets_to_indices.default"
 
 
-class GatherMaxPoolGradients(JointPass):
+class GatherMaxPoolGradients(Pass):
     """Let each input element ask the windows that cover it whether it was their maximum.
 
     Inductor scatters instead, into zeros of the input's size, from transposed copies of the
@@ -30,10 +29,13 @@ class GatherMaxPoolGradients(JointPass):
     It leaves dilated pooling, and pooling where more than four windows cover an element.
     """
 
+    stage = "joint"
+
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
         return {aten.max_pool2d_with_indices_backward.default: _gather}
 
-    def run(self, graph_module: GraphModule, context: JointContext) -> bool:
+    def rewrite(self, graph_module: GraphModule) -> bool:
+        context = context_of(graph_module)
         gathered = [node for node in graph_module.graph.nodes if GATHERED in node.meta]
         for node in gathered:
             if node.meta[GATHERED] > 1 and context.compiler == "inductor":
@@ -92,13 +94,13 @@ def _gather(
     if not all(isinstance(value, int) for value in (*kernel_size, *stride, *padding, *dilation)):
         return NotImplemented
     covering = [-(-width // step) for width, step in zip(kernel_size, stride, strict=True)]
-    if set(dilation) != {1} or covering[0] * covering[1] > MOST_WINDOWS:
+    if set(dilation) != {1} or covering[0] * covering[1] > config.MOST_POOLING_WINDOWS:
         return NotImplemented
     rows, columns = (torch.arange(length, device=image.device) for length in image.shape[-2:])
     rows = rows[:, None]
     offsets = _offsets(indices, kernel_size, stride, padding)
     winners = indices if offsets is None else offsets
-    if _torch.statically_known_true(image.size(-2) * image.size(-1) < 2**31):
+    if statically_known_true(image.size(-2) * image.size(-1) < 2**31):
         winners = winners.int()  # Twice as many fit in a vector.
     exact = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
     terms = []
@@ -108,7 +110,7 @@ def _gather(
         column = (columns + padding[1]) // stride[1] - back[1]
         # Wrap a window that does not exist to one that does. Inductor can fail on a clamp here.
         window = [
-            (i + MOST_WINDOWS * n) % n
+            (i + config.MOST_POOLING_WINDOWS * n) % n
             for i, n in zip((row, column), gradient.shape[-2:], strict=True)
         ]
         index = [None] * (gradient.ndim - 2) + window

@@ -1,22 +1,19 @@
 """A frozen convolution's input gradient, without a tensor of the input's size."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from .. import _torch
 from ..graph.builder import Builder, erase_unused
-from ..graph.nodes import arguments, nbytes, per_dimension, tensor_of, value_of
+from ..graph.nodes import arguments, aten, calls_of, per_dimension
 from ..graph.storage import view_root
-from ..pipeline import JointContext, JointPass
+from ..graph.values import has_shape, nbytes, value_of
+from .infra import Pass
 
-aten = torch.ops.aten
 
-
-class TransposeFrozenConvolutions(JointPass):
+class TransposeFrozenConvolutions(Pass):
     """Write `convolution_backward` as the opposite convolution when the weight is frozen.
 
     The kernel takes the input only to learn its shape, so even a stand-in costs that much
@@ -28,11 +25,11 @@ class TransposeFrozenConvolutions(JointPass):
     tensor. `PruneSavedInputs` then puts a stand-in there.
     """
 
-    def run(self, graph_module: GraphModule, context: JointContext) -> bool:
+    stage = "joint"
+
+    def rewrite(self, graph_module: GraphModule) -> bool:
         modified = False
-        for node in graph_module.graph.find_nodes(
-            op="call_function", target=aten.convolution_backward.default
-        ):
+        for node in calls_of(graph_module.graph, aten.convolution_backward.default):
             call = arguments(node)
             only_unpacked = all(user.target is operator.getitem for user in node.users)
             if call["output_mask"][1] or not only_unpacked or value_of(call["input"]) is None:
@@ -59,9 +56,8 @@ def _output_padding(call: dict[str, Any]) -> list[int] | None:
     if is_empty or not all(isinstance(value, int) for value in constants):
         return None
     result = []
-    for length, width, stride, padding, dilation, extra in zip(
-        shape[2:], kernel[2:], *settings, strict=True
-    ):
+    dims = zip(shape[2:], kernel[2:], *settings, strict=True)
+    for length, width, stride, padding, dilation, extra in dims:
         if call["transposed"] and extra >= stride:
             return None
         if call["transposed"] or stride == 1:
@@ -85,22 +81,12 @@ def _with_scale_on_weight(call: dict[str, Any], build: Builder) -> tuple[Node, N
         and nbytes(kernel) < nbytes(value)
     )
     if may_move:
-        unscaled, scale = (tensor_of(operand) for operand in gradient.args)
         per_channel = (1, kernel.size(0), *[1] * (value.ndim - 2))
-        if _is_like(unscaled, value.shape, value.dtype) and _is_like(
-            scale, per_channel, value.dtype
-        ):
+        fits = all(map(has_shape, gradient.args, (value.shape, per_channel)))
+        if fits and all(value_of(operand).dtype == value.dtype for operand in gradient.args):
             by_row = build.permute(gradient.args[1], [1, 0, *range(2, value.ndim)])
             return gradient.args[0], build.call(aten.mul.Tensor, weight, by_row)
     return gradient, weight
-
-
-def _is_like(tensor: torch.Tensor | None, shape: Sequence[Any], dtype: torch.dtype) -> bool:
-    if tensor is None or tensor.dtype != dtype or tensor.ndim != len(shape):
-        return False
-    return all(
-        _torch.statically_known_true(a == b) for a, b in zip(tensor.shape, shape, strict=True)
-    )
 
 
 def _replace(node: Node, call: dict[str, Any], output_padding: list[int]) -> None:

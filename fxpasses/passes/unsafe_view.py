@@ -8,17 +8,14 @@ from torch.fx import GraphModule, Node
 
 from .. import _torch
 from ..graph.builder import Builder, evaluate
-from ..graph.nodes import data_users, tensor_of, torch_name, value_of
-from ..graph.views import ViewCall, as_view_call
-from ..pipeline import TracedContext, TracedPass
-
-aten = torch.ops.aten
-
-# Each returns new contiguous memory and does not save its result for backward.
-MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
+from ..graph.nodes import aten, attribute, data_users, torch_name
+from ..graph.strides import ViewCall, as_view_call
+from ..graph.values import tensor_of, value_of
+from ..ops.registry import MATMUL_KERNELS
+from .infra import Context, Pass, context_of
 
 
-class UnsafeView(TracedPass):
+class UnsafeView(Pass):
     """Turn the view of a fresh matmul result into `_unsafe_view`.
 
     An in-place operator on a view costs `CopySlices` and `AsStridedBackward` in eager autograd.
@@ -33,12 +30,14 @@ class UnsafeView(TracedPass):
     AOTAutograd removes in-place operators and Inductor protects only `view` from layout changes.
     """
 
-    def run(self, graph_module: GraphModule, context: TracedContext) -> bool:
+    def rewrite(self, graph_module: GraphModule) -> bool:
+        context = context_of(graph_module)
         fresh: set[Node] = set()
         modified = False
         for node in list(graph_module.graph.nodes):
             view = as_view_call(node, also=("reshape",))
-            if torch_name(node) in MATMULS and "out" not in node.kwargs and _is_dense(node):
+            is_dense = value_of(node) is None or tensor_of(node) is not None
+            if node in MATMUL_KERNELS and "out" not in node.kwargs and is_dense:
                 fresh.add(node)
             elif view is not None and view.base in fresh:
                 if self._may_rewrite(node, view.base, context):
@@ -52,7 +51,7 @@ class UnsafeView(TracedPass):
                 modified = True
         return modified
 
-    def _may_rewrite(self, node: Node, temporary: Node | None, context: TracedContext) -> bool:
+    def _may_rewrite(self, node: Node, temporary: Node | None, context: Context) -> bool:
         others = [u.name for u in data_users(temporary) if u is not node] if temporary else []
         if context.compiler is not None:
             reason = "nothing to gain: a compiled graph has no in-place operators"
@@ -62,11 +61,6 @@ class UnsafeView(TracedPass):
             return True
         self.remark(node, reason, applied=False)
         return False
-
-
-def _is_dense(node: Node) -> bool:
-    value = value_of(node)
-    return value is None or tensor_of(node) is not None
 
 
 def _retarget(view: ViewCall) -> None:
@@ -86,7 +80,7 @@ def _linear_operands(node: Node, graph_module: GraphModule) -> tuple[Any, Any, A
     if node.op == "call_module":
         module = graph_module.get_submodule(str(node.target))
         # A hook would see the flattened input.
-        if type(module) is not torch.nn.Linear or _torch.modules.has_hooks(module):
+        if type(module) is not torch.nn.Linear or _torch.state.has_hooks(module):
             return None, None, None
         return given["input"], module.weight, module.bias
     if torch_name(node) != "linear" or "out" in given:
@@ -94,11 +88,7 @@ def _linear_operands(node: Node, graph_module: GraphModule) -> tuple[Any, Any, A
 
     def known(operand: Any) -> Any:
         is_attribute = isinstance(operand, Node) and operand.op == "get_attr"
-        return (
-            _torch.graphs.attribute(graph_module, operand.target)
-            if is_attribute
-            else value_of(operand)
-        )
+        return attribute(graph_module, operand.target) if is_attribute else value_of(operand)
 
     return given["input"], known(given["weight"]), known(given.get("bias"))
 

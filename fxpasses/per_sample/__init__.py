@@ -2,10 +2,8 @@
 
 import torch
 
-from .gradients import ClippedSum, Options, PerSample
+from .gradients import ClippedSum, PerSample
 from .subject import LossFunction
-
-__all__ = ["clipped_grad_sum", "per_sample_grads"]
 
 
 def per_sample_grads(
@@ -25,7 +23,7 @@ def per_sample_grads(
     Each call reads the current weights and leaves out frozen ones. Samples run `chunk_size` at a
     time, so one compile serves every batch size. `compiler="eager"` generates no code.
     """
-    return PerSample(model, loss_fn, Options(return_loss, chunk_size, compiler))
+    return PerSample(model, loss_fn, return_loss, chunk_size, compiler)
 
 
 def clipped_grad_sum(
@@ -42,4 +40,6 @@ def clipped_grad_sum(
     Each sample's gradient is first scaled down to a norm of at most `max_norm`, over all the
     parameters together. One that is not finite adds nothing.
     """
-    return ClippedSum(model, loss_fn, max_norm, Options(return_loss, chunk_size, compiler))
+    clipped = ClippedSum(model, loss_fn, return_loss, chunk_size, compiler)
+    clipped._set_max_norm(max_norm)
+    return clipped

@@ -1,7 +1,7 @@
 """An ordinary backward that returns its gradients, and leaves every `.grad` as it was."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from torch.autograd.function import BackwardCFunction
 
 from .. import _torch
 from ..errors import UnsafeRewriteError
+from ..graph.nodes import reachable
+from .batch import Tensors
 
 
 def check_hooks(name: str, parameter: Tensor) -> None:
     """Refuse the hooks that are not a function of one gradient."""
-    hooks = _torch.tensors.gradient_hooks(parameter).values()
-    if _torch.tensors.post_accumulate_hooks(parameter):
+    hooks = _torch.state.gradient_hooks(parameter).values()
+    if _torch.state.post_accumulate_hooks(parameter):
         kind = "register_post_accumulate_grad_hook"
     elif any(getattr(hook, "__module__", None) == "torch.autograd.graph" for hook in hooks):
         kind = "register_multi_grad_hook"
@@ -28,15 +30,13 @@ def check_hooks(name: str, parameter: Tensor) -> None:
 
 
 def gradients_of(
-    loss: Tensor,
-    stand_ins: Sequence[Tensor],
-    parameters: Sequence[Tensor],
-    bystanders: Collection[Tensor],
+    loss: Tensor, stand_ins: Tensors, parameters: Tensors, bystanders: Collection[Tensor]
 ) -> list[Tensor]:
     """Each parameter's gradient, after its hooks. `bystanders` are other tensors the loss reads."""
     # A list or a closure may hold a parameter itself, in place of its stand-in.
     leaves = [*stand_ins, *parameters]
-    nodes = _nodes_below(loss)
+    starts: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    nodes = reachable(starts, lambda node: (below for below, _ in node.next_functions if below))
     # The history of a tensor that was computed beforehand must last for the next sample.
     retain = any(not tensor.is_leaf for tensor in bystanders)
     if any(isinstance(node, BackwardCFunction) for node in nodes):
@@ -53,24 +53,12 @@ def gradients_of(
     results = []
     for i, (stand_in, parameter) in enumerate(zip(stand_ins, parameters, strict=True)):
         parts = [part.to_dense() for part in (*found[i], *found[i + len(parameters)])]
-        results.append(
-            _hooked(sum(parts[1:], parts[0]), parameter) if parts else torch.zeros_like(stand_in)
-        )
+        total = _hooked(sum(parts[1:], parts[0]), parameter) if parts else None
+        results.append(torch.zeros_like(stand_in) if total is None else total)
     return results
 
 
-def _nodes_below(loss: Tensor) -> set[Any]:
-    seen: set[Any] = set()
-    pending: list[Any] = [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [below for below, _ in node.next_functions]
-    return seen
-
-
-def _by_accumulating(loss: Tensor, leaves: Sequence[Tensor], retain: bool) -> list[list[Tensor]]:
+def _by_accumulating(loss: Tensor, leaves: Tensors, retain: bool) -> list[list[Tensor]]:
     """What arrives at each leaf. Its `.grad` may be a copy, in which no pass would find factors."""
     arrivals: list[list[Tensor]] = [[] for _ in leaves]
     with contextlib.ExitStack() as handles:
@@ -84,7 +72,7 @@ def _by_accumulating(loss: Tensor, leaves: Sequence[Tensor], retain: bool) -> li
 def _undisturbed(leaves: Iterable[Tensor]) -> Iterator[None]:
     """Set the leaves' gradients and hooks aside."""
     gradients = {leaf: leaf.grad for leaf in leaves}
-    kinds = _torch.tensors.gradient_hooks, _torch.tensors.post_accumulate_hooks
+    kinds = _torch.state.gradient_hooks, _torch.state.post_accumulate_hooks
     tables = [(table, dict(table)) for leaf in gradients for kind in kinds if (table := kind(leaf))]
     try:
         for leaf in gradients:
@@ -100,7 +88,7 @@ def _undisturbed(leaves: Iterable[Tensor]) -> Iterator[None]:
 
 
 def _hooked(gradient: Tensor, parameter: Tensor) -> Tensor:
-    for hook in list(_torch.tensors.gradient_hooks(parameter).values()):
+    for hook in list(_torch.state.gradient_hooks(parameter).values()):
         gradient = gradient.clone()  # The hook may write to it, and two parameters may share it.
         with torch.no_grad():
             replacement = hook(gradient)

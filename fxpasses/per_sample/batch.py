@@ -12,6 +12,8 @@ from torch import Tensor
 from .. import _torch
 from ..errors import FxPassesError
 
+Tensors = Sequence[Tensor]
+
 CONSTANTS = (type(None), int, float, str, torch.dtype, torch.device, numbers.Number, enum.Enum)
 
 
@@ -49,10 +51,8 @@ class Batch:
 
     def select(self, samples: Sequence[int]) -> list[Tensor]:
         """Copies, in one layout whatever the batch's is."""
-        return [
-            tensor[list(samples)].clone(memory_format=torch.contiguous_format)
-            for tensor in self.tensors
-        ]
+        chosen = (tensor[list(samples)] for tensor in self.tensors)
+        return [tensor.clone(memory_format=torch.contiguous_format) for tensor in chosen]
 
 
 class Form:
@@ -62,7 +62,7 @@ class Form:
         self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self._structure = structure
 
-    def filled(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    def filled(self, tensors: Tensors) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         """The model's args and kwargs, and the target."""
         rest = iter(tensors)
         leaves = [next(rest) if leaf is Tensor else leaf for leaf in self._leaves]

@@ -1,16 +1,27 @@
 """Each sample's norm, and the sum of the clipped gradients, from whole gradients or factors."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..graph.factors import outer_sum, row_sum
+from .. import config
 
-# Narrower products than this run far below a processor's speed.
-SMALLEST_BLOCK = 32
-MOST_BLOCKS = 4
+
+def outer_sum(left: Tensor, right: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    """For each group, the sum over positions of the outer product of two rows.
+
+    `left` is [groups, positions, m] and `right` is [groups, positions, n]. The result is the
+    products as one tensor of `shape`, permuted by `order`.
+    """
+    return torch.bmm(left.mT, right).reshape(shape).permute(*order)
+
+
+def row_sum(indices: Tensor, values: Tensor, rows: int) -> Tensor:
+    """A table of `rows` rows of zeros, with each of `values` added to the row of its index."""
+    return values.new_zeros(rows, values.size(-1)).index_add(0, indices, values)
 
 
 class Whole(NamedTuple):
@@ -37,7 +48,7 @@ class Outer(NamedTuple):
         if positions <= 1:
             return (self.left.square().sum(-1) * self.right.square().sum(-1)).sum((1, 2))
         # The matrix of products is symmetric, so a block below the diagonal counts twice.
-        step = max(SMALLEST_BLOCK, -(-positions // MOST_BLOCKS))
+        step = max(config.SMALLEST_BLOCK, -(-positions // config.MOST_BLOCKS))
         totals, sizes = [], []
         for start in range(0, positions, step):
             left, right = (factor[:, :, start:] for factor in (self.left, self.right))
@@ -106,3 +117,26 @@ def _with_rounding(total: Tensor, sizes: Tensor) -> Tensor:
 def _weighted(tensor: Tensor, weights: Tensor) -> Tensor:
     weights = weights.to(tensor.device, tensor.dtype)
     return tensor * weights.reshape(-1, *[1] * (tensor.ndim - 1))
+
+
+@contextlib.contextmanager
+def full_precision_matmuls() -> Iterator[None]:
+    """PyTorch has an old setting and newer ones, and raises on reading the old if they disagree."""
+    libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
+    before = [(library.matmul, library.matmul.fp32_precision) for library in libraries]
+    if all(precision in ("none", "ieee") for _, precision in before):
+        yield
+        return
+    for matmul, _ in before:
+        matmul.fp32_precision = "ieee"
+    old_setting = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(old_setting)
+        for matmul, precision in before:
+            # A value that was inherited from a wider setting must go on following it.
+            matmul.fp32_precision = "none"
+            if matmul.fp32_precision != precision:
+                matmul.fp32_precision = precision

@@ -3,105 +3,89 @@
 import math
 import numbers
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..backend.options import check_compiler
 from ..errors import FxPassesError
 from ..graph.storage import storage_of
-from ..passes.factor_weight_gradients import FactorWeightGradients
-from ..passes.unfold_convolution_gradients import UnfoldConvolutionGradients
-from ..pipeline import Pipeline
-from ..report import Report
+from ..passes.infra import Pass, Pipeline
+from ..report.report import Report
 from .batch import Batch
-from .chunks import Finish
-from .clipping import Gradients, Whole, clipped_sums, safe_bound, widened
-from .kernels import Kernels
-from .precision import full_precision_matmuls
+from .clipping import Gradients, Whole, clipped_sums, full_precision_matmuls, safe_bound, widened
+from .kernels import Finish, Kernels
 from .subject import LossFunction, Subject
+from .tracing.factor_weight_gradients import FactorWeightGradients
+from .tracing.unfold_convolution_gradients import UnfoldConvolutionGradients
 
 # From the indices of some samples, and further inputs, to their chunk's results.
 OnChunk = Callable[..., Any]
+# Each chunk's losses, and a result for each parameter.
+Results = tuple[list[Tensor], list[Tensor]]
 
 
-class Options(NamedTuple):
-    return_loss: bool
-    chunk_size: int
-    compiler: str
+class Chunked:
+    """Cuts a batch into chunks, and runs a kernel on each. `report` has the passes' remarks."""
 
-
-# From the subject, the batch and its chunks to each chunk's losses and a result for each parameter.
-Walk = Callable[[Subject, Batch, list[list[int]]], tuple[list[Tensor], list[Tensor]]]
-
-
-class _Chunker:
-    """Cuts a batch into chunks, and runs a kernel on each."""
+    passes: ClassVar[Sequence[Pass]]
+    finish: ClassVar[Finish]
 
     def __init__(
-        self,
-        model: torch.nn.Module,
-        loss_fn: LossFunction,
-        options: Options,
-        pipeline: Pipeline,
-        finish: Finish,
+        self, model: nn.Module, loss_fn: LossFunction, return_loss: bool, size: int, compiler: str
     ) -> None:
-        self._return_loss, chunk_size, compiler = options
-        if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
             raise FxPassesError(f"model must be a plain nn.Module, not {type(model).__name__}")
         if not callable(loss_fn):
             raise FxPassesError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
-        if not isinstance(chunk_size, int) or chunk_size < 1:
-            raise FxPassesError(f"chunk_size must be a whole number above 0, not {chunk_size!r}")
+        if not isinstance(size, int) or size < 1:
+            raise FxPassesError(f"chunk_size must be a whole number above 0, not {size!r}")
         check_compiler(compiler)
-        self._model, self._loss_fn, self.size = model, loss_fn, chunk_size
+        self._model, self._loss_fn = model, loss_fn
+        self._return_loss, self._size = return_loss, size
         self.report = Report()
-        self._kernels = Kernels(pipeline, finish, compiler, self.report)
+        self._kernels = Kernels(Pipeline(self.passes), type(self).finish, compiler, self.report)
 
-    def run(
-        self, walk: Walk, inputs: Any, target: Any, among: Collection[Tensor] | None = None
-    ) -> Any:
+    def __call__(self, inputs: Any, target: Any = None) -> Any:
+        return self._for_parameters(None, inputs, target)
+
+    def _for_parameters(self, among: Collection[Tensor] | None, inputs: Any, target: Any) -> Any:
+        kernel = None  # It is looked up once for a call, and not at all for an empty batch.
+
+        def on_chunk(samples: list[int], *extras: Tensor) -> Any:
+            nonlocal kernel
+            # Padding repeats a real sample, as zeros could give NaN.
+            chunk = batch.select(samples + samples[:1] * (self._size - len(samples)))
+            kernel = kernel or self._kernels.find(subject, batch, chunk, extras)
+            return kernel(subject, batch.form, chunk, extras)
+
         with torch.inference_mode(False):
             batch, subject = Batch(inputs, target), Subject(self._model, self._loss_fn, among)
-            starts = range(0, batch.size, self.size)
-            chunks = [list(range(i, min(i + self.size, batch.size))) for i in starts]
-            losses, gradients = walk(subject, batch, chunks)
+            starts = range(0, batch.size, self._size)
+            chunks = [list(range(i, min(i + self._size, batch.size))) for i in starts]
+            losses, gradients = self._walk(subject.trained, chunks, on_chunk)
         by_name = dict(zip(subject.names, gradients, strict=True))
         if not self._return_loss:
             return by_name
         return by_name, torch.cat(losses) if losses else subject.trained[0].new_zeros(0)
 
-    def runner(self, subject: Subject, batch: Batch) -> OnChunk:
-        """The kernel is looked up once for a call, and not at all for an empty batch."""
-        kernel = None
-
-        def on_chunk(samples: list[int], *extras: Tensor) -> Any:
-            nonlocal kernel
-            # Padding repeats a real sample, as zeros could give NaN.
-            chunk = batch.select(samples + samples[:1] * (self.size - len(samples)))
-            kernel = kernel or self._kernels.find(subject, batch, (chunk, extras))
-            return kernel(subject, batch.form, chunk, extras)
-
-        return on_chunk
+    def _walk(self, weights: list[Tensor], chunks: list[list[int]], on_chunk: OnChunk) -> Results:
+        raise NotImplementedError
 
 
-class PerSample:
-    """What `per_sample_grads` returns. `report` has the passes' remarks."""
+class PerSample(Chunked):
+    """What `per_sample_grads` returns."""
 
-    def __init__(self, model: torch.nn.Module, loss_fn: LossFunction, options: Options) -> None:
-        pipeline = Pipeline([UnfoldConvolutionGradients()])
-        self._chunker = _Chunker(model, loss_fn, options, pipeline, _whole_gradients)
-        self.report = self._chunker.report
+    passes = (UnfoldConvolutionGradients(),)
 
-    def __call__(self, inputs: Any, target: Any = None) -> Any:
-        return self._chunker.run(self._walk, inputs, target)
+    @staticmethod
+    def finish(losses: Tensor, parts: Sequence[Whole]) -> Any:
+        return losses, [part.gradients for part in parts]
 
-    def _walk(
-        self, subject: Subject, batch: Batch, chunks: list[list[int]]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        results = [weight.new_empty(batch.size, *weight.shape) for weight in subject.trained]
-        all_losses, on_chunk = [], self._chunker.runner(subject, batch)
+    def _walk(self, weights: list[Tensor], chunks: list[list[int]], on_chunk: OnChunk) -> Results:
+        results = [weight.new_empty(sum(map(len, chunks)), *weight.shape) for weight in weights]
+        all_losses = []
         for samples in chunks:
             losses, gradients = on_chunk(samples)
             all_losses.append(losses[: len(samples)])
@@ -110,22 +94,14 @@ class PerSample:
         return all_losses, results
 
 
-class ClippedSum:
-    """What `clipped_grad_sum` returns. `report` has the passes' remarks."""
+class ClippedSum(Chunked):
+    """What `clipped_grad_sum` returns."""
 
-    def __init__(
-        self, model: torch.nn.Module, loss_fn: LossFunction, max_norm: float, options: Options
-    ) -> None:
-        pipeline = Pipeline([UnfoldConvolutionGradients(), FactorWeightGradients()])
-        self._chunker = _Chunker(model, loss_fn, options, pipeline, _norms_and_sums)
-        self.report = self._chunker.report
-        self._set_max_norm(max_norm)
+    passes = UnfoldConvolutionGradients(), FactorWeightGradients()
 
-    def __call__(self, inputs: Any, target: Any = None) -> Any:
-        return self._for_parameters(None, inputs, target)
-
-    def _for_parameters(self, among: Collection[Tensor] | None, inputs: Any, target: Any) -> Any:
-        return self._chunker.run(self._walk, inputs, target, among)
+    @staticmethod
+    def finish(losses: Tensor, parts: Sequence[Gradients], *extras: Tensor) -> Any:
+        return losses, *clipped_sums(parts, *extras)
 
     def _set_max_norm(self, max_norm: object) -> None:
         if isinstance(max_norm, Tensor) and max_norm.numel() == 1:
@@ -136,17 +112,13 @@ class ClippedSum:
 
     # In TF32 a norm can fall short and a sum overshoot, by far more than the bound allows for.
     @full_precision_matmuls()
-    def _walk(
-        self, subject: Subject, batch: Batch, chunks: list[list[int]]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        weights = subject.trained
+    def _walk(self, weights: list[Tensor], chunks: list[list[int]], on_chunk: OnChunk) -> Results:
         bound = safe_bound(self._max_norm, [weight.dtype for weight in weights])
         # As a tensor it can change without a recompile.
         dtype = max((widened(w.new_empty(0).real).dtype for w in weights), key=lambda d: d.itemsize)
         max_norm = torch.tensor(bound, dtype=dtype, device=weights[0].device)
         all_losses: list[Tensor] = []
         totals: list[Tensor] = []
-        on_chunk = self._chunker.runner(subject, batch)
         for samples in chunks:
             losses, sums = self._finite_sums(on_chunk, samples, max_norm)
             all_losses.append(losses)
@@ -164,7 +136,7 @@ class ClippedSum:
         """The samples' losses, and their clipped sum. The sum is empty if no sample counts."""
         first_losses = None
         while samples:
-            counted = torch.arange(self._chunker.size, device=max_norm.device) < len(samples)
+            counted = torch.arange(self._size, device=max_norm.device) < len(samples)
             losses, norms, sums = on_chunk(samples, counted, max_norm)
             first_losses = losses[: len(samples)] if first_losses is None else first_losses
             is_finite = norms.isfinite().tolist()
@@ -175,14 +147,6 @@ class ClippedSum:
             samples = [sample for sample, keep in zip(samples, is_finite, strict=False) if keep]
         assert first_losses is not None
         return first_losses, []
-
-
-def _whole_gradients(losses: Tensor, parts: Sequence[Whole]) -> Any:
-    return losses, [part.gradients for part in parts]
-
-
-def _norms_and_sums(losses: Tensor, parts: Sequence[Gradients], *extras: Tensor) -> Any:
-    return losses, *clipped_sums(parts, *extras)
 
 
 def _unshared(tensors: list[Tensor]) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Finding, by running it, whether a model lets one sample affect another."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from .. import _torch
 from ..errors import UnsafeRewriteError
 from ..graph.storage import storage_of
 from ..runtime.rollback import WriteWatcher
-from .batch import Batch
+from .batch import Batch, Tensors
 from .subject import Subject
 
 ADVICE = (
@@ -42,7 +42,7 @@ def _beside_another(pair: Tensor) -> Tensor:
     return torch.cat([pair[:1], other * 0.75 + 0.125 if pair.is_floating_point() else other])
 
 
-def _run(subject: Subject, batch: Batch, pair: Sequence[Tensor]) -> list[tuple[str, list[Tensor]]]:
+def _run(subject: Subject, batch: Batch, pair: Tensors) -> list[tuple[str, list[Tensor]]]:
     """What each module returned, in the order that they finished."""
     watch = _Watch(subject)
     with watch.watching():

@@ -1,20 +1,23 @@
-"""The model and its loss, as a function of their tensors."""
+"""The model and its loss as a function of their tensors, without wrappers that compute nothing."""
 
 import contextlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..errors import FxPassesError
+from ..errors import FxPassesError, UnsafeRewriteError
 from ..runtime.rollback import attributes_restored
 from .backward import check_hooks, gradients_of
-from .batch import Form
-from .wrappers import bypass_wrappers, check_batch_is_first
+from .batch import Form, Tensors
 
 LossFunction = Callable[[Any, Any], Tensor]
+
+
+BYPASSED_HOOKS = ("torch.distributed.fsdp", "opacus")
 
 
 class Subject:
@@ -33,11 +36,8 @@ class Subject:
         tensors: dict[str, Tensor] = dict(self.root.named_parameters())
         if any(map(nn.parameter.is_lazy, tensors.values())):
             raise FxPassesError("the model has lazy parameters; run it once first")
-        self.names = [
-            name
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad and (among is None or parameter in among)
-        ]
+        trained = ((name, each) for name, each in model.named_parameters() if each.requires_grad)
+        self.names = [name for name, each in trained if among is None or each in among]
         if not self.names:
             raise FxPassesError("the model has no parameter that requires a gradient")
         tensors = {f"model.{name}": tensors[f"model.{name}"] for name in self.names} | tensors
@@ -47,7 +47,7 @@ class Subject:
         for name, parameter in zip(self.names, self._parameters, strict=True):
             check_hooks(name, parameter)
         self.tensors = [_whole(tensor.detach()) for tensor in tensors.values()]
-        # Tensors that it reads from attributes, containers or closures, as a rehearsal found them.
+        # Tensors that it reads from attributes, containers or closures, as a dry run found them.
         self.outside: dict[Hashable, Tensor] = {}
 
     @property
@@ -60,7 +60,7 @@ class Subject:
         return [*self.tensors, *(tensor.detach() for tensor in self.outside.values())]
 
     @contextlib.contextmanager
-    def using(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+    def using(self, tensors: Tensors) -> Iterator[None]:
         """The model as plain modules that hold `tensors`. It is as it was afterwards."""
         with (
             attributes_restored(self.root),
@@ -75,13 +75,13 @@ class Subject:
             finally:
                 torch.clear_autocast_cache()
 
-    def output(self, form: Form, samples: Sequence[Tensor]) -> tuple[Any, Any]:
+    def output(self, form: Form, samples: Tensors) -> tuple[Any, Any]:
         """The model's output and the target."""
         # The model may write to its input.
         args, kwargs, target = form.filled([sample.clone() for sample in samples])
         return self.model(*args, **kwargs), target
 
-    def loss(self, form: Form, sample: Sequence[Tensor]) -> Tensor:
+    def loss(self, form: Form, sample: Tensors) -> Tensor:
         loss = self.loss_fn(*self.output(form, sample))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -89,7 +89,7 @@ class Subject:
         return loss.reshape(())
 
     def loss_and_gradients(
-        self, form: Form, tensors: Sequence[Tensor], sample: Sequence[Tensor]
+        self, form: Form, tensors: Tensors, sample: Tensors
     ) -> tuple[Tensor, ...]:
         """For a batch of one, by ordinary autograd."""
         count = len(self.names)
@@ -106,3 +106,35 @@ class Subject:
 def _whole(tensor: Tensor) -> Tensor:
     gather = getattr(tensor, "full_tensor", None)
     return tensor if gather is None else gather()
+
+
+def bypass_wrappers(root: nn.Module) -> None:
+    """The caller restores the modules' attributes."""
+    for module in root.modules():
+        _torch.state.remove_hooks(module, BYPASSED_HOOKS)
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            vars(module)["forward"] = module.module
+        elif _is_opacus_sampler(module):
+            vars(module)["forward"] = module._module
+
+
+def check_batch_is_first(model: nn.Module) -> None:
+    """Opacus's flag is about each layer's input, and does not say where a batch's samples are."""
+    for module in model.modules():
+        # With `wrap_model=False` only the hooks lead to the flag.
+        owners: list[Any] = [module, *_torch.state.forward_hook_owners(module)]
+        if any(_is_opacus_sampler(owner) and not owner.batch_first for owner in owners):
+            raise UnsafeRewriteError(
+                "Opacus was given batch_first=False, but samples are split along the first "
+                "dimension. Pass tensors with the batch first, transpose them in forward, and set "
+                "batch_first=True."
+            )
+
+
+def _is_opacus_sampler(value: object) -> bool:
+    base = sys.modules.get("opacus.grad_sample.gsm_base")  # Opacus is optional.
+    if base is None:
+        return False
+    # Before Opacus 1.6 the wrapper is the only kind.
+    kind = getattr(base, "AbstractGradSampleHooks", base.AbstractGradSampleModule)
+    return isinstance(value, kind)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ..pipeline import Remark
+from ..passes.infra import Remark
+from ..plan import SegmentPlan
 
 KEPT = "kept"
 
@@ -29,6 +30,10 @@ class Timeline:
 
     forward: tuple[int, ...] = ()
     backward: tuple[int, ...] = ()
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.forward and self.backward)
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class StepPlan:
     means: str = ""
     at_peak: tuple[Share, ...] = ()
     live: Timeline = Timeline()
+    segments: tuple[SegmentPlan, ...] = ()  # In the order in which they run forward.
 
     @property
     def fits(self) -> bool:
@@ -88,3 +94,11 @@ class GraphReport:
     live_before: Timeline = Timeline()
     live_after: Timeline = Timeline()
     plan: StepPlan = StepPlan()
+
+    @property
+    def held_before(self) -> list[SavedTensor]:
+        return self.saved_before + self.copies_before
+
+    @property
+    def held_after(self) -> list[SavedTensor]:
+        return self.saved_after + self.copies_after

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from .data import KEPT, GraphReport, Remark, SavedTensor
+from ..passes.infra import Remark
+from .data import KEPT, GraphReport, SavedTensor
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
@@ -52,10 +53,10 @@ def tensor_groups(graphs: Sequence[GraphReport], *, across_shapes: bool) -> list
     """
     entries: list[tuple[bool, int, SavedTensor]] = []
     for number, graph in enumerate(graphs, 1):
-        entries += [(True, number, t) for t in graph.saved_after + graph.copies_after]
+        entries += [(True, number, t) for t in graph.held_after]
         # Reports of `apply`, and some stored ones, have no fates.
         stays = {tensor.node for tensor in graph.saved_after}
-        before = graph.saved_before + graph.copies_before
+        before = graph.held_before
         gone = (t for t in before if (t.fate != KEPT if t.fate else t.node not in stays))
         entries += [(False, number, tensor) for tensor in gone]
 
@@ -76,12 +77,8 @@ def remark_rows(graphs: Sequence[GraphReport], *, across_places: bool) -> list[R
 
     def key(entry: tuple[int, Remark]) -> Hashable:
         r = entry[1]
-        return (
-            r.pass_name,
-            r.applied,
-            r.reason,
-            across_places or (r.source, layer_pattern(r.module)),
-        )
+        place = across_places or (r.source, layer_pattern(r.module))
+        return r.pass_name, r.applied, r.reason, place
 
     entries = [(n, remark) for n, graph in enumerate(graphs, 1) for remark in graph.remarks]
     rows = []

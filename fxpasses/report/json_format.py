@@ -16,7 +16,9 @@ def dumps(graphs: list[GraphReport]) -> str:
     for record in records:
         if not record["plan"]["limit"]:
             del record["plan"]
-    return json.dumps({"format_version": FORMAT_VERSION, "graphs": records}, indent=1)
+    return json.dumps(
+        {"format_version": FORMAT_VERSION, "graphs": records}, indent=1, default=sorted
+    )
 
 
 def loads(content: str | bytes) -> list[GraphReport]:
@@ -46,11 +48,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if isinstance(value, dict):
         hints = typing.get_type_hints(kind)
         # A field with a default may be newer than the file.
-        required = {field.name for field in dataclasses.fields(kind) if not _has_default(field)}
+        fields, missing = dataclasses.fields(kind), dataclasses.MISSING
+        required = {each.name for each in fields if each.default is each.default_factory is missing}
         names = [name for name in hints if name in value or name in required]
         return kind(**{n: _decode(hints[n], value.get(n), f"{where}.{n}") for n in names})
     return value
-
-
-def _has_default(field: "dataclasses.Field[Any]") -> bool:
-    return not (field.default is field.default_factory is dataclasses.MISSING)

@@ -1,15 +1,18 @@
 """The report that users hold."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..errors import FxPassesError
 from ..files import write_atomically
+from ..passes.infra import Remark
 from . import html, json_format, summary, text
-from .data import GraphReport, Remark, Tradeoff
+from .data import GraphReport, Tradeoff
 
 RENDERERS: dict[str, Callable[[list[GraphReport]], str]] = {
     ".txt": functools.partial(text.render, full=True),
@@ -18,45 +21,27 @@ RENDERERS: dict[str, Callable[[list[GraphReport]], str]] = {
 }
 
 
+def _total(name: str) -> Any:
+    return property(lambda report: operator.attrgetter(name)(summary.totals(report.graphs)))
+
+
 @dataclass(repr=False)
 class Report:
     """What was rewritten and why, and what is saved for backward, graph by graph."""
 
     graphs: list[GraphReport] = field(default_factory=list)
 
+    # Before is without the passes, and after is with them.
+    saved_bytes_before = _total("saved.before")  # Of activations.
+    saved_bytes_after = _total("saved.after")
+    held_bytes_before = _total("held.before")  # With the copies of weights and inputs.
+    held_bytes_after = _total("held.after")
+    peak_bytes_before = _total("peak.before")  # The estimated most that a step allocates.
+    peak_bytes_after = _total("peak.after")
+
     @property
     def remarks(self) -> list[Remark]:
         return [remark for graph in self.graphs for remark in graph.remarks]
-
-    @property
-    def saved_bytes_before(self) -> int:
-        """Bytes of activations that would be saved without the passes."""
-        return summary.totals(self.graphs).saved.before
-
-    @property
-    def saved_bytes_after(self) -> int:
-        """Bytes of activations that are saved with them."""
-        return summary.totals(self.graphs).saved.after
-
-    @property
-    def held_bytes_before(self) -> int:
-        """`saved_bytes_before`, and the copies of weights and inputs that are saved."""
-        return summary.totals(self.graphs).held.before
-
-    @property
-    def held_bytes_after(self) -> int:
-        """The same with the passes."""
-        return summary.totals(self.graphs).held.after
-
-    @property
-    def peak_bytes_before(self) -> int:
-        """The estimated most that a forward and backward would allocate without the passes."""
-        return summary.totals(self.graphs).peak.before
-
-    @property
-    def peak_bytes_after(self) -> int:
-        """The same with the passes."""
-        return summary.totals(self.graphs).peak.after
 
     @property
     def tradeoffs(self) -> list[Tradeoff]:

@@ -1,11 +1,11 @@
 """Sums over a report's graphs, which every renderer shows."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..memory.budget import format_bytes
-from ..memory.live_bytes import across_graphs
+from ..liveness.lifetimes import across_graphs
+from ..planning.budget import format_bytes
 from .data import GraphReport, SavedTensor, StepPlan, Timeline
 from .folding import layer_pattern
 
@@ -35,27 +35,16 @@ class Curve(NamedTuple):
         return max(self.points, key=lambda point: point[1], default=(0, 0))
 
 
-def held_before(graph: GraphReport) -> list[SavedTensor]:
-    return graph.saved_before + graph.copies_before
-
-
-def held_after(graph: GraphReport) -> list[SavedTensor]:
-    return graph.saved_after + graph.copies_after
-
-
 def total_bytes(tensors: Iterable[SavedTensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
 def totals(graphs: Sequence[GraphReport]) -> Totals:
-    def total(tensors_of: Callable[[GraphReport], list[SavedTensor]]) -> int:
-        return sum(total_bytes(tensors_of(graph)) for graph in graphs)
+    def total(name: str) -> Pair:
+        sides = (f"{name}_before", f"{name}_after")
+        return Pair(*(sum(total_bytes(getattr(graph, side)) for graph in graphs) for side in sides))
 
-    return Totals(
-        Pair(total(lambda graph: graph.saved_before), total(lambda graph: graph.saved_after)),
-        Pair(total(held_before), total(held_after)),
-        Pair(*(curve.peak[1] for curve in curves(graphs))),
-    )
+    return Totals(total("saved"), total("held"), Pair(*(curve.peak[1] for curve in curves(graphs))))
 
 
 def headline(graphs: Sequence[GraphReport]) -> list[str]:
@@ -87,17 +76,13 @@ def verdict(plan: StepPlan) -> str:
 
 def curves(graphs: Sequence[GraphReport]) -> tuple[Curve, Curve]:
     """Without and with the passes, as if the graphs ran in order and then backward in reverse."""
-    timed = [g for g in graphs if all(_halves(g.live_before) + _halves(g.live_after))]
+    timed = [g for g in graphs if g.live_before.is_whole and g.live_after.is_whole]
     lengths = [len(graph.live_before.forward) for graph in timed]
     widths = [length / sum(lengths) / 2 for length in lengths]
-    stock = _curve([(g.live_before, total_bytes(held_before(g))) for g in timed], widths)
-    if (plan := plan_of(graphs)) and all(_halves(plan.live)):
+    stock = _curve([(g.live_before, total_bytes(g.held_before)) for g in timed], widths)
+    if (plan := plan_of(graphs)) and plan.live.is_whole:
         return stock, _curve([(plan.live, 0)], [0.5])
-    return stock, _curve([(g.live_after, total_bytes(held_after(g))) for g in timed], widths)
-
-
-def _halves(timeline: Timeline) -> tuple[tuple[int, ...], ...]:
-    return timeline.forward, timeline.backward
+    return stock, _curve([(g.live_after, total_bytes(g.held_after)) for g in timed], widths)
 
 
 def _curve(graphs: list[tuple[Timeline, int]], widths: list[float]) -> Curve:
@@ -115,10 +100,7 @@ def bytes_by_module(graphs: Sequence[GraphReport]) -> list[tuple[str, Pair]]:
     before: Counter[str] = Counter()
     after: Counter[str] = Counter()
     for graph in graphs:
-        for sums, tensors in ((before, held_before(graph)), (after, held_after(graph))):
+        for sums, tensors in ((before, graph.held_before), (after, graph.held_after)):
             for tensor in tensors:
                 sums[layer_pattern(tensor.module)] += tensor.nbytes
-    return [
-        (module, Pair(before[module], after[module]))
-        for module, _ in (before | after).most_common()
-    ]
+    return [(name, Pair(before[name], after[name])) for name, _ in (before | after).most_common()]

@@ -6,10 +6,11 @@ import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from ..planning.budget import format_bytes
 from . import folding
 from .data import GraphReport
-from .folding import TensorGroup, TensorRow
-from .summary import format_bytes, headline, plan_of, verdict
+from .folding import TensorGroup
+from .summary import headline, plan_of, verdict
 
 SCREEN = (120, 40)  # Columns and lines, where there is no terminal.
 SMALLEST_SCREEN = (80, 24)
@@ -20,6 +21,7 @@ LONGEST_BAR = 40
 SMALLEST_SHARE = 0.002  # Of all bytes, for a row to be worth a line of a crowded screen.
 ENOUGH_SHARE = 0.9  # If the rows that fit have fewer of the bytes, unequal sizes fold too.
 HINT = "Folded to fit. Every row is in a report saved as .html or .txt."
+VERBS = {True: "made", False: "declined"}
 
 Row = Sequence[str]
 
@@ -54,7 +56,7 @@ def _everything(graphs: list[GraphReport]) -> list[str]:
     groups = folding.tensor_groups(graphs, across_shapes=False)
     tensors = _tensor_lines(groups, [len(group.rows) for group in groups], len(graphs) > 1, None)
     remarks = [
-        (str(r.times), r.pass_name, _verb(r.applied), r.source, r.module, r.graphs, r.reason)
+        (str(r.times), r.pass_name, VERBS[r.applied], r.source, r.module, r.graphs, r.reason)
         for r in folding.remark_rows(graphs, across_places=False)
     ]
     headers = ("count", "pass", "rewrite", "source", "module", "graph", "reason")
@@ -114,10 +116,6 @@ def _at_most(lines: list[str], count: int) -> list[str]:
     return [*lines[: count - 1], f"... and {len(lines) - count + 1} more"]
 
 
-def _verb(applied: bool) -> str:
-    return "made" if applied else "declined"
-
-
 def _graph_lines(graphs: list[GraphReport]) -> list[str]:
     by_label: dict[str, list[int]] = {}
     for number, graph in enumerate(graphs, 1):
@@ -128,7 +126,7 @@ def _graph_lines(graphs: list[GraphReport]) -> list[str]:
 def _remark_lines(graphs: list[GraphReport], width: int, room: int) -> list[str]:
     """Declined rewrites first: the table of tensors already tells of those that were made."""
     rows = sorted(folding.remark_rows(graphs, across_places=True), key=lambda row: row.applied)
-    cells: list[Row] = [(str(r.times), r.pass_name, _verb(r.applied), r.source) for r in rows]
+    cells: list[Row] = [(str(r.times), r.pass_name, VERBS[r.applied], r.source) for r in rows]
     starts = _table(cells, right=[0], width=width * 3 // 5, cuts={3: SOURCE})
     indent = max(map(len, starts), default=0) + 2
     lines = [start.ljust(indent) + row.reason for start, row in zip(starts, rows, strict=True)]
@@ -155,7 +153,8 @@ def _tensor_lines(
     if not groups:
         return []
     listed = [(group, count) for group, count in zip(groups, shown, strict=True) if count]
-    rows = [_cells(row) for group, count in listed for row in group.rows[:count]]
+    chosen = (row for group, count in listed for row in group.rows[:count])
+    rows = [(format_bytes(row.nbytes), str(row.tensors), *row[2:]) for row in chosen]
     headers = ("     bytes", "count", "tensor", "module", "source", "needed by", "graph")
     omit = [] if with_graph else [6]
     cuts = {3: MODULE, 4: SOURCE, 5: OPERATOR}
@@ -168,15 +167,9 @@ def _tensor_lines(
         lines += [next(table) for _ in range(count)]
     rest = [group for group, count in zip(groups, shown, strict=True) if not count]
     if rest:
-        saved, gone = (sum(g.nbytes for g in rest if g.is_saved is flag) for flag in (True, False))
-        lines.append(
-            f"Not listed: {format_bytes(saved)} saved, {format_bytes(gone)} no longer saved"
-        )
+        sizes = (sum(g.nbytes for g in rest if g.is_saved is flag) for flag in (True, False))
+        lines.append("Not listed: {} saved, {} no longer saved".format(*map(format_bytes, sizes)))
     return lines
-
-
-def _cells(row: TensorRow) -> Row:
-    return (format_bytes(row.nbytes), str(row.tensors), *row[2:])
 
 
 def _table(

@@ -1,17 +1,17 @@
 """Running a graph's compiled segments, one after another."""
 
-import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from .. import config
 from ..errors import FxPassesError
 
-# The length of a segment's input of seeds, which is fixed before it is known how many it reads.
-MOST_SEEDS = 1024
+# It gets a segment's index and the sizes that it told, before the next segment runs.
+size_listener = contextvars.ContextVar[Callable[[int, Sequence[int]], None]]("fxpasses_listener")
 
 
 class Link(NamedTuple):
@@ -46,34 +46,21 @@ class Chain:
                 )
             for slot in link.finished:
                 del values[slot]
-            if link.told and (on_sizes := _on_sizes.get()) is not None:
+            if link.told and (on_sizes := size_listener.get(None)) is not None:
                 on_sizes(index, [values[slot] for slot in link.told])
         return [values[slot] for slot in self.results]
 
     def _next_seeds(
         self, device: torch.device, count: int, unused: dict[torch.device, torch.Tensor]
     ) -> torch.Tensor:
+        most = config.MOST_SEEDS
         if not count:
-            return torch.empty(MOST_SEEDS, dtype=torch.int64, device=device)
+            return torch.empty(most, dtype=torch.int64, device=device)
         if device not in unused:
             counts = (link.seeds for link in self.links if link.seeds is not None)
             total, limits = sum(n for on, n in counts if on == device), torch.iinfo(torch.int64)
-            unused[device] = torch.empty(total + MOST_SEEDS, dtype=torch.int64, device=device)
+            unused[device] = torch.empty(total + most, dtype=torch.int64, device=device)
             # The very call that stock Inductor makes for the whole graph.
             torch.randint(limits.min, limits.max, [total], out=unused[device][:total])
-        seeds, unused[device] = unused[device][:MOST_SEEDS], unused[device][count:]
+        seeds, unused[device] = unused[device][:most], unused[device][count:]
         return seeds
-
-
-OnSizes = Callable[[int, Sequence[int]], None]
-_on_sizes = contextvars.ContextVar[OnSizes | None]("fxpasses_on_sizes", default=None)
-
-
-@contextlib.contextmanager
-def hearing_sizes(on_sizes: OnSizes) -> Iterator[None]:
-    """It gets a segment's index and the sizes that it told, before the next segment runs."""
-    token = _on_sizes.set(on_sizes)
-    try:
-        yield
-    finally:
-        _on_sizes.reset(token)

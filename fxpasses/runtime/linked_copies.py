@@ -8,9 +8,9 @@ import torch
 
 from .. import _torch
 from ..errors import UnsafeRewriteError
-from ..graph.source import running_source
+from ..graph.describe import running_source
 from ..graph.strides import may_overlap
-from .writes import is_plain
+from ..ops.dispatch import is_plain
 
 
 class _Place:
@@ -27,7 +27,7 @@ class _Place:
         assert storage is not None
         tensor = torch.empty(0, dtype=self._dtype, device=storage.device)
         tensor.set_(storage, *self._geometry)
-        _torch.tensors.set_lazy_bits(tensor, *self._lazy_bits)
+        _torch.state.set_lazy_bits(tensor, *self._lazy_bits)
         return tensor
 
 
@@ -45,7 +45,7 @@ class _Link:
     held_base: torch.UntypedStorage | None = None
 
     def missed_a_write(self) -> bool:
-        count = _torch.tensors.version_of(self.counter) - self.version
+        count = _torch.state.version_of(self.counter) - self.version
         missed = count > self.expected_writes
         if count:
             self.version, self.expected_writes = self.version + count, 0
@@ -64,15 +64,9 @@ class Copies:
         return bool(self._links or self._missed)
 
     def add(self, base: torch.Tensor, copy: torch.Tensor, source: str) -> None:
-        counter = base.new_empty(0) if base.is_inference() else _torch.tensors.version_probe(base)
-        link = _Link(
-            _Place(base),
-            _Place(copy),
-            source,
-            may_overlap(base),
-            counter,
-            _torch.tensors.version_of(counter),
-        )
+        counter = base.new_empty(0) if base.is_inference() else _torch.state.version_probe(base)
+        version = _torch.state.version_of(counter)
+        link = _Link(_Place(base), _Place(copy), source, may_overlap(base), counter, version)
         storage = base.untyped_storage()
         for other in list(self._links):
             if other.base.storage() is storage:

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
-
-aten = torch.ops.aten
+from ..graph.nodes import aten
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The gradient of returned logits, which costs nothing unless somebody uses them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from .. import _torch
 class ReturnedLogits:
     """Wraps a compiled graph whose last outputs are private copies of what the heads read."""
 
-    repeat: Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]  # From the weights and those.
+    recompute: Callable[..., Tensor]  # The logits, from the weights and those copies.
     positions: list[int]  # Of the logits among the outputs.
     weights: list[int]  # Among the inputs.
     copies: int
@@ -60,13 +60,11 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         is_wanted, count = ctx.needs_input_grad[2:], len(ctx.source.weights)
-        is_differentiated = torch.is_grad_enabled()
+        is_nested = torch.is_grad_enabled()
         with torch.enable_grad(), _torch.without_autocast():
             # Views, so that autograd stops short of a weight's hooks and its other uses.
             operands = [operand.view_as(operand) for operand in ctx.saved_tensors]
-            edge = get_gradient_edge(ctx.source.repeat(operands[:count], operands[count:]))
+            edge = get_gradient_edge(ctx.source.recompute(operands[:count], operands[count:]))
         wanted = [operand for operand, wants in zip(operands, is_wanted, strict=True) if wants]
-        found = iter(
-            torch.autograd.grad([edge], wanted, [gradient], create_graph=is_differentiated)
-        )
+        found = iter(torch.autograd.grad([edge], wanted, [gradient], create_graph=is_nested))
         return None, None, *(next(found) if wants else None for wants in is_wanted)

@@ -9,10 +9,10 @@ import torch
 
 from .. import _torch
 from ..errors import FxPassesError
-from ..graph.effects import UNDECLARED_ALIASES
+from ..graph.nodes import aten
 from ..graph.storage import storage_of
-from .dispatch_mode import EagerMode
-from .writes import is_plain, written_tensors
+from ..ops.dispatch import EagerMode, plain_tensors, written_tensors
+from ..ops.registry import UNDECLARED_ALIASES, name_of_op
 
 
 class WriteWatcher(EagerMode):
@@ -29,36 +29,14 @@ class WriteWatcher(EagerMode):
                 self._on_write(tensor)
         result = op(*args, **kwargs)
         if _allocates(op):
-            made = _torch.pytree.tree_leaves(result)
-            self._made_here.update(storage_of(tensor) for tensor in made if is_plain(tensor))
+            self._made_here.update(map(storage_of, plain_tensors(result)))
         return result
 
 
-class _Journal:
-    """The values that written tensors had."""
-
-    def __init__(self) -> None:
-        self._originals: list[tuple[torch.Tensor, torch.Tensor, int]] = []
-
-    def record(self, tensor: torch.Tensor) -> None:
-        self._originals.append((tensor, tensor.clone(), _torch.tensors.version_of(tensor)))
-
-    def undo(self, versions: dict[torch.Tensor, int]) -> None:
-        for tensor, original, version in reversed(self._originals):
-            if tensor.is_inference():
-                with torch.inference_mode():
-                    tensor.copy_(original)
-            else:
-                tensor.detach().copy_(original)
-                # A backward that is still to run checks that its saved tensors were not written.
-                _torch.set_versions((tensor,), (version,))
-        _torch.set_versions(tuple(versions), tuple(versions.values()))
-
-
 def _allocates(op: Any) -> bool:
-    if op is torch.ops.aten.lift_fresh.default:  # What `torch.tensor` has just made.
+    if op is aten.lift_fresh.default:  # What `torch.tensor` has just made.
         return True
-    if not isinstance(op, _torch.OpOverload) or op.overloadpacket.__name__ in UNDECLARED_ALIASES:
+    if not isinstance(op, _torch.OpOverload) or name_of_op(op) in UNDECLARED_ALIASES.names:
         return False
     return all(result.alias_info is None for result in _torch.operators.schema(op).returns)
 
@@ -80,17 +58,25 @@ def rolled_back(model: Any, *inputs: Any) -> Iterator[Callable[[Iterable[Any]], 
     def watch(values: Iterable[Any]) -> None:
         for value in values:
             if isinstance(value, torch.Tensor) and value.is_leaf and not value.is_inference():
-                versions.setdefault(value, _torch.tensors.version_of(value))
+                versions.setdefault(value, _torch.state.version_of(value))
 
-    versions.update({t: _torch.tensors.version_of(t) for t in tensors if not t.is_inference()})
-    journal = _Journal()
-    python_state = random.getstate()
+    versions.update({t: _torch.state.version_of(t) for t in tensors if not t.is_inference()})
+    python_state, originals = random.getstate(), []
+
+    def record(tensor: torch.Tensor) -> None:
+        originals.append((tensor, tensor.clone(), _torch.state.version_of(tensor)))
+
     try:
-        with attributes_restored(owner), torch.random.fork_rng(), WriteWatcher(journal.record):
+        with attributes_restored(owner), torch.random.fork_rng(), WriteWatcher(record):
             yield watch
     finally:
         random.setstate(python_state)
-        journal.undo(versions)
+        for tensor, original, version in reversed(originals):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.detach().copy_(original)
+            if not tensor.is_inference():  # A backward that is still to run checks the count.
+                _torch.set_versions((tensor,), (version,))
+        _torch.set_versions(tuple(versions), tuple(versions.values()))
         for tensor, gradient in gradients:
             tensor.grad = gradient
 

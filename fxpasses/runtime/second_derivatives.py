@@ -35,7 +35,7 @@ def refusing_second_derivatives(compiled: Callable[..., Any]) -> Callable[..., A
 def _makers(values: Iterable[Any]) -> set[Any]:
     """A write to a view replaces its autograd node, so its base's counts too."""
     made = [value for value in values if getattr(value, "grad_fn", None) is not None]
-    return {each.grad_fn for tensor in made for each in _torch.tensors.with_base(tensor)} - {None}
+    return {each.grad_fn for tensor in made for each in _torch.state.with_base(tensor)} - {None}
 
 
 def _linked(link: Tensor, gradients: Sequence[Tensor | None]) -> tuple[Any, ...] | None:

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from .. import _torch
+from ..graph.nodes import aten
 from ..graph.strides import FALLIBLE_VIEWS, forbidden_view
-from ..passes import ContiguousBeforeView
-from ..pipeline import Pipeline
-
-aten = torch.ops.aten
+from ..passes.contiguous_before_view import ContiguousBeforeView
+from ..passes.infra import Pipeline
 
 _lock = threading.Lock()
 _open_blocks = 0
@@ -42,16 +41,13 @@ def _lenient(strict: Callable[..., Any]) -> Callable[..., Any]:
     def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_view = op in FALLIBLE_VIEWS
         # In torch 2.11 a fake `view_copy` fails like a view.
-        may_fail = (is_view or op is aten.view_copy.default) and isinstance(
-            args[0], _torch.FakeTensor
-        )
+        may_fail = is_view or op is aten.view_copy.default
+        may_fail = may_fail and isinstance(args[0], _torch.FakeTensor)
         backend = may_fail and forbidden_view(op, args) and _torch.dynamo.compiling_backend()
         if backend:
             if is_view and not _mends_views(backend):
                 # Another backend could lose a write through the copy. Eager mode will not.
-                _torch.dynamo.graph_break(
-                    "This view needs a copy, which safe_views makes in eager mode."
-                )
+                _torch.dynamo.graph_break("This view needs a copy, which safe_views makes eagerly.")
             with mode:
                 args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
         return strict(mode, op, types, args, kwargs or {})

@@ -17,9 +17,9 @@ from torch.utils.checkpoint import (
 
 import fxpasses
 from benchmarks.measure import memory
-from fxpasses._torch.version import TORCH
-from fxpasses.memory.device import constants_for
-from fxpasses.passes.cut_into_segments import choice
+from fxpasses import config
+from fxpasses._torch.symbols import TORCH
+from fxpasses.config import constants_for
 
 from ..helpers import Wrap, aten, line_of, remarks
 
@@ -32,8 +32,8 @@ def small_segments(monkeypatch, device):
     constants = constants_for(torch.device(device))
     monkeypatch.setattr(constants, "smallest_segment_bytes", 1)
     monkeypatch.setattr(constants, "smallest_logits_bytes", 2**18)
-    monkeypatch.setattr(choice, "NEGLIGIBLE_BYTES", 1)
-    monkeypatch.setattr(choice, "FEWEST_REPEATED_STEPS", 4)
+    monkeypatch.setattr(config.WITH_BUDGET, "smallest_segment_bytes", 1)
+    monkeypatch.setattr(config, "FEWEST_REPEATED_STEPS", 4)
 
 
 class Block(nn.Module):
@@ -174,7 +174,7 @@ def vgg_layers():
 def test_the_least_is_no_higher_than_with_no_budget_where_cuts_cost_more_than_they_give(
     layers, shape, is_trained, monkeypatch
 ):
-    monkeypatch.setattr(choice, "FEWEST_REPEATED_STEPS", 64)
+    monkeypatch.setattr(config, "FEWEST_REPEATED_STEPS", 64)
     model = Deep(layers, depth=1).requires_grad_(is_trained)
     x = torch.randn(shape, requires_grad=True)
     bound, expected = measured(within(None, model), model, x)
@@ -189,7 +189,7 @@ def test_the_least_is_no_higher_than_with_no_budget_where_cuts_cost_more_than_th
 
 
 def test_dynamo_may_restart_while_cuts_are_compared(monkeypatch):
-    monkeypatch.setattr(choice, "FEWEST_REPEATED_STEPS", 64)
+    monkeypatch.setattr(config, "FEWEST_REPEATED_STEPS", 64)
 
     def loss(x, rate):
         for _ in range(4):

@@ -7,8 +7,8 @@ from functorch.compile import aot_module, nop
 from torch import nn
 
 import fxpasses
-from fxpasses.memory.device import constants_for
-from fxpasses.passes.cut_into_segments import choice
+from fxpasses import config
+from fxpasses.config import constants_for
 
 from ..helpers import assert_same_step, remarks
 
@@ -42,8 +42,8 @@ def test_no_cut_falls_inside_a_derivative_and_the_rest_is_still_cut(name, monkey
         def forward(self, x):
             return self.after(INNER[name](self.inner, x).reshape(x.shape))
 
-    monkeypatch.setattr(choice, "NEGLIGIBLE_BYTES", 1)
-    monkeypatch.setattr(choice, "CROSSINGS_THAT_PAY", 0)
+    monkeypatch.setattr(config.WITH_BUDGET, "smallest_segment_bytes", 1)
+    monkeypatch.setattr(config, "CROSSINGS_THAT_PAY", 0)
     model, backend = Model().double(), fxpasses.Backend(compiler="eager", memory_budget="min")
     x = torch.randn(256, 32, dtype=torch.float64, requires_grad=True)
     with torch._dynamo.config.patch(trace_autograd_ops=True):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fxpasses import Backend
-from fxpasses.memory.device import CPU
+from fxpasses.config import CPU
 
 from ..helpers import Wrap, step
 

@@ -12,7 +12,7 @@ from torch import nn
 import fxpasses
 from benchmarks.measure import memory, peak_of
 from benchmarks.real_workloads import Size, build
-from fxpasses.memory.device import allocated
+from fxpasses.liveness.lifetimes import allocated
 
 from ..helpers import remarks
 

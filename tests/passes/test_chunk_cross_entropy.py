@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxpasses
-from fxpasses.memory.device import constants_for
-from fxpasses.passes import chunk_cross_entropy
+from fxpasses import config
+from fxpasses.config import constants_for
 
 from ..helpers import assert_same_step, check_backend, export, leaves, line_of, remarks
 
@@ -19,7 +19,7 @@ def small_chunks(monkeypatch, device):
         constants_for(torch.device(device)), "smallest_logits_bytes", 7 * CLASSES * 4
     )
     # So that these few bytes count as a gain.
-    monkeypatch.setattr(chunk_cross_entropy, "NEGLIGIBLE_BYTES", -(2**16))
+    monkeypatch.setattr(config, "LEAST_BYTES_SPARED_BY_TILES", -(2**16))
 
 
 def padded_labels(logits, labels):

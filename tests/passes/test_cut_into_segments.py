@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fxpasses
 from benchmarks.measure import memory
-from fxpasses.memory.device import constants_for
-from fxpasses.passes.cut_into_segments import choice
+from fxpasses import config
+from fxpasses.config import constants_for
 
 from ..helpers import assert_same_step, check_backend, leaves, remarks, step, stock_backend
 
@@ -21,7 +21,7 @@ NAME, WIDTH, DEPTH = "CutIntoSegments", 16, 4
 @pytest.fixture(autouse=True)
 def small_segments(monkeypatch, device):
     monkeypatch.setattr(constants_for(torch.device(device)), "smallest_segment_bytes", 1)
-    monkeypatch.setattr(choice, "FEWEST_REPEATED_STEPS", 4)
+    monkeypatch.setattr(config, "FEWEST_REPEATED_STEPS", 4)
 
 
 class Block(nn.Module):

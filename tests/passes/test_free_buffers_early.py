@@ -4,7 +4,7 @@ from torch import nn
 
 from benchmarks.measure import memory
 from fxpasses import Backend
-from fxpasses.memory.device import CPU
+from fxpasses.config import CPU
 
 from ..helpers import assert_same_step, check_backend, frozen, remarks
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from fxpasses.pipeline import JointPass
+import fxpasses
 
 from ..helpers import check_backend, leaves, remarks, slow
 
@@ -32,8 +32,10 @@ def test_gathers(pool, shape, dynamic):
 def test_compares_offsets_without_making_indices():
     names = []
 
-    class Watch(JointPass):
-        def run(self, graph_module, context):
+    class Watch(fxpasses.Pass):
+        stage = "joint"
+
+        def rewrite(self, graph_module):
             graph_module.graph.eliminate_dead_code()
             names.extend(str(node.target) for node in graph_module.graph.nodes)
             return True

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxpasses
-from fxpasses.memory import live_bytes
+from fxpasses import config
 
 from ..helpers import assert_same_step, check_backend, frozen, leaves, remarks, stock_backend
 
@@ -115,7 +115,7 @@ def test_declines_a_size_that_depends_on_data():
 
 
 def test_declines_when_the_peak_would_rise(monkeypatch):
-    monkeypatch.setattr(live_bytes, "NEGLIGIBLE_BYTES", -(2**30))
+    monkeypatch.setattr(config, "NEGLIGIBLE_BYTES", -(2**30))
     report = check_backend(lambda x: x.relu() * 2, leaves((64, 256)), passes=[NAME])
     assert [r.reason for r in report.remarks] == ["packing would raise the peak"]
     assert [tensor.dtype for tensor in report.graphs[0].saved_after] == ["bool"]

@@ -179,4 +179,4 @@ def test_a_value_of_an_unknown_kind_is_a_remark():
     swap = Obscure(object())
     report = check_backend(lambda x: x.exp() * 2, leaves(8), passes=[swap, NAME, swap])
     (remark,) = remarks(report, NAME, applied=False)
-    assert (remark.node, "neither saved nor rebuilt" in remark.reason) == ("exp", True)
+    assert (remark.node, "neither saved nor recomputed" in remark.reason) == ("exp", True)

@@ -9,8 +9,8 @@ from torch import nn
 
 import fxpasses
 from fxpasses import _torch
-from fxpasses.per_sample import rehearsal
-from fxpasses.per_sample.recurrent_cells import CELL_RULES
+from fxpasses.per_sample import dry_run
+from fxpasses.per_sample.tracing.decompositions import CELL_RULES
 
 from ..helpers import Wrap, aten, remarks
 from .reference import check, squared_error
@@ -133,8 +133,8 @@ def test_a_new_seed_for_cudnns_dropout_needs_no_new_graph(device):
 @pytest.mark.parametrize("kind", ["efficient", "flash", "cudnn"])
 def test_the_backward_of_attention_is_not_taken_for_a_checkpoint(kind):
     name = f"_scaled_dot_product_{kind}_attention"
-    assert rehearsal._draws(getattr(aten, name).default)
-    assert not rehearsal._draws(getattr(aten, f"{name}_backward").default)
+    assert dry_run._draws(getattr(aten, name).default)
+    assert not dry_run._draws(getattr(aten, f"{name}_backward").default)
 
 
 def test_an_operator_without_a_batching_rule_is_named_once():

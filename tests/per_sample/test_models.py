@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import fxpasses
-from fxpasses.per_sample import batchable
+from fxpasses.per_sample.tracing import batchable
 
 from ..helpers import Wrap, frozen, remarks, torchrun
 from .reference import assert_exact, check, is_batched, loop, squared_error

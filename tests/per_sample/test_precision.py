@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fxpasses import FxPassesError, clipped_grad_sum
-from fxpasses.runtime.dispatch_mode import EagerMode
+from fxpasses.ops.dispatch import EagerMode
 
 backends = torch.backends
 LEVELS = backends, backends.cuda.matmul, backends.mkldnn.matmul

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import fxpasses
-from fxpasses.report import GraphReport, Remark, Share, Snapshot, StepPlan, Tradeoff
+from fxpasses.passes.infra.context import Remark
+from fxpasses.report.data import GraphReport, Share, Snapshot, StepPlan, Tradeoff
 
 from .test_report import FULL
 

@@ -132,7 +132,7 @@ def test_a_single_segment_is_counted_in_numbers():
     report = fxpasses.explain(
         lambda x: model(x).sum(), (torch.randn(8192, 64),), memory_budget="min"
     )
-    assert "Of 1 segment(s): 1 repeated whole" in str(report)
+    assert "Of 1 segment(s): 1 recomputed whole" in str(report)
 
 
 def test_a_model_that_returns_its_logits_is_planned():

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from fxpasses import FxPassesError, Report
-from fxpasses.report import GraphReport, Remark, SavedTensor, Snapshot, Timeline
+from fxpasses.passes.infra.context import Remark
+from fxpasses.report.data import GraphReport, SavedTensor, Snapshot, Timeline
 from fxpasses.report.summary import totals
 
 STORED = Path(__file__).with_name("version_1.json")

@@ -3,7 +3,8 @@ import dataclasses
 import pytest
 
 from fxpasses import Report
-from fxpasses.report import GraphReport, Remark, SavedTensor
+from fxpasses.passes.infra.context import Remark
+from fxpasses.report.data import GraphReport, SavedTensor
 
 from .test_report import FULL, REPORT
 

@@ -17,9 +17,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import fxpasses
-from fxpasses.memory.device import CPU
-from fxpasses.passes import chunk_cross_entropy
-from fxpasses.passes.cut_into_segments import choice
+from fxpasses import config
+from fxpasses.config import CPU
 
 from ..helpers import stock_backend
 from . import program_parts
@@ -246,10 +245,10 @@ def small_thresholds():
     with (
         torch._dynamo.config.patch(trace_autograd_ops=True, capture_dynamic_output_shape_ops=True),
         mock.patch.multiple(CPU, **least, smallest_logits_bytes=4 * 7 * CLASSES),
-        mock.patch.multiple(
-            choice, FEWEST_REPEATED_STEPS=1, MOST_ADDED_SHARE=100, NEGLIGIBLE_BYTES=1
-        ),
-        mock.patch.object(chunk_cross_entropy, "NEGLIGIBLE_BYTES", -(2**16)),
+        mock.patch.object(config, "FEWEST_REPEATED_STEPS", 1),
+        mock.patch.object(config.WITHOUT_BUDGET, "most_added_share", 100),
+        mock.patch.object(config.WITH_BUDGET, "smallest_segment_bytes", 1),
+        mock.patch.object(config, "LEAST_BYTES_SPARED_BY_TILES", -(2**16)),
     ):
         yield
 

@@ -17,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxpasses
-from fxpasses.memory.device import CPU
+from fxpasses.config import CPU
 
 from .common import attempt, is_close, operators, run_command_line
 

@@ -3,34 +3,23 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
-from ... import _torch
+from ... import _torch, config
 from ...errors import UnsafeRewriteError
 from ...graph.builder import Builder, erase_unused, evaluate
 from ...graph.meta import TRACED_COPY
-from ...graph.nodes import example_sizes, outputs, tensor_of, torch_name, value_of
+from ...graph.nodes import aten, outputs, torch_name
 from ...graph.storage import is_view
-from ...graph.strides import (
-    describe_layout,
-    forbids_complex_view,
-    forbids_view,
-    inverse_order,
-    is_dense_in,
-    memory_order,
-)
-from ...pipeline import JointContext
+from ...graph.strides import describe_layout, inverse_order, is_dense_in, memory_order, view_fails
+from ...graph.values import example_sizes, tensor_of, value_of
+from ..infra import Context
 from .tracing import is_traced_copy
 
-aten = torch.ops.aten
 
-MOST_LAYOUTS_TRIED = 720
-
-
-def restore_layouts(graph: Graph, context: JointContext, remark: Callable[..., None]) -> bool:
+def restore_layouts(graph: Graph, context: Context, remark: Callable[..., None]) -> bool:
     """Lay out the outputs' memory so that views of it work, and are views."""
     results = outputs(graph)
     families: dict[Node, dict[int, list[Node]]] = defaultdict(dict)
@@ -38,11 +27,8 @@ def restore_layouts(graph: Graph, context: JointContext, remark: Callable[..., N
         if isinstance(result, Node):
             root, *steps = _view_chain(result)
             families[root][index] = steps
-    promised = {
-        index: context.promised_outputs[user_index]
-        for index, user_index in enumerate(_torch.tracing.user_output_indices(graph))
-        if user_index is not None and context.promised_outputs
-    }
+    indices = _torch.tracing.user_output_indices(graph) if context.promised_outputs else ()
+    promised = {i: context.promised_outputs[k] for i, k in enumerate(indices) if k is not None}
     replacements: dict[int, Node] = {}
     for root, chains in families.items():
         if len(chains) > 1 or root.op in ("placeholder", "get_attr"):
@@ -109,33 +95,21 @@ def _layouts(rank: int) -> Iterator[Sequence[int]]:
     yield range(rank)
     if rank > 2:
         yield [0, *range(2, rank), 1]
-    yield from itertools.islice(itertools.permutations(range(rank)), MOST_LAYOUTS_TRIED)
+    yield from itertools.islice(itertools.permutations(range(rank)), config.MOST_LAYOUTS_TRIED)
 
 
 def _allows(root: Node, order: Sequence[int], chains: Iterable[list[Node]]) -> bool:
-    def examples(value: Any) -> Any:
-        return example_sizes([value])[0]
-
     size = example_sizes(value_of(root).shape)
     start = torch.empty([size[dim] for dim in order], dtype=value_of(root).dtype, device="meta")
     for steps in chains:
         value = start.permute(inverse_order(order))
         for step in itertools.filterfalse(is_traced_copy, steps):
-            rest = torch.fx.map_arg(step.args[1:], lambda node: examples(value_of(node)))
-            if _fails(torch_name(step), value, rest):
+            rest = map_arg(step.args[1:], lambda n: _torch.sizes.example_size(value_of(n)))
+            if view_fails(torch_name(step), value, rest):
                 return False
             assert callable(step.target)
             value = evaluate(step.target, (value, *rest), step.kwargs)
     return True
-
-
-def _fails(name: str | None, value: torch.Tensor, rest: Sequence[Any]) -> bool:
-    if name in ("view", "_unsafe_view", "reshape") and isinstance(rest[0], Sequence):
-        return forbids_view(value, rest[0])
-    if name == "view_as_complex":
-        return forbids_complex_view(value)
-    # What these two read depends on the layout.
-    return name in ("as_strided", "view")
 
 
 def _replay(root: Node, steps: list[Node], rebuilt: dict[Node, Node]) -> Node:

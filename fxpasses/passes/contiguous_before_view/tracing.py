@@ -9,11 +9,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from ... import _torch
 from ...errors import UnsafeRewriteError
+from ...graph.describe import running_source, source_of
 from ...graph.meta import TRACED_COPY
-from ...graph.source import running_source, source_of
+from ...graph.nodes import aten, calls_of
 from ...graph.strides import FALLIBLE_VIEWS, describe_layout, forbidden_view, may_overlap
-
-aten = torch.ops.aten
 
 
 class TracedCopy(NamedTuple):
@@ -29,7 +28,7 @@ def is_traced_copy(node: Node) -> bool:
 
 
 def traced_copies(graph: Graph) -> dict[Node, TracedCopy]:
-    clones = graph.find_nodes(op="call_function", target=aten.clone.default)
+    clones = calls_of(graph, aten.clone.default)
     return {node: node.meta[TRACED_COPY] for node in clones if is_traced_copy(node)}
 
 
@@ -50,9 +49,7 @@ def _copy(tensor: torch.Tensor, wanted: str, stands_for_alias: bool = True) -> t
     node = _torch.tracing.traced_node(copy)
     if node is not None:
         # A backward that Dynamo did not trace is running for real, inside `autograd.grad`.
-        source = (
-            running_source(inside="_engine_run_backward") if _torch.tracing.in_backward() else ""
-        )
+        source = _torch.tracing.in_backward() and running_source(inside="_engine_run_backward")
         node.meta[TRACED_COPY] = TracedCopy(
             f"copied: {describe_layout(tensor)} forbid {wanted}",
             source or source_of(node),
@@ -66,11 +63,8 @@ def _watch_writes() -> Callable[[], bool] | None:
     operand = _torch.tracing.functionalized_operand()
     if operand is None:
         return None
-    return functools.partial(_has_changed, operand, _torch.tensors.version_of(operand))
-
-
-def _has_changed(tensor: torch.Tensor, version: int) -> bool:
-    return _torch.tensors.version_of(tensor) != version
+    version = _torch.state.version_of(operand)
+    return lambda: _torch.state.version_of(operand) != version
 
 
 def _copy_if_forbidden(op: Any, tensor: torch.Tensor, *rest: Any) -> Any:
@@ -82,7 +76,6 @@ def _copy_if_forbidden(op: Any, tensor: torch.Tensor, *rest: Any) -> Any:
     return op(_copy(tensor, wanted), *rest)
 
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    op: functools.partial(_copy_if_forbidden, op)
-    for op in (*FALLIBLE_VIEWS, aten.view_copy.default)
-}
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    views = *FALLIBLE_VIEWS, aten.view_copy.default
+    return {op: functools.partial(_copy_if_forbidden, op) for op in views}

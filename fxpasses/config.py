@@ -1,0 +1,207 @@
+"""Every threshold that steers a rewrite or a plan, each with its reason."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+KIB: int = 2**10
+MIB: int = 2**20
+
+
+@dataclass
+class Policy:
+    """How far the planner may go for a lower peak. The defaults are for no budget."""
+
+    # Whether a segment gets options that cost time, among which each step then chooses.
+    trades_time: bool = False
+    # Backward casts a larger weight again. Only a saved cast survives a write to the weight.
+    largest_saved_cast_bytes: float = math.inf
+    # Attention may then run another kernel than it does under Inductor alone.
+    drops_causal_masks: bool = False
+    # A device's own figure applies if it is less.
+    smallest_segment_bytes: float = math.inf
+    # A cut may add this share to what its block saves, unless gradients make the peak.
+    most_added_share: float = 1 / 8
+    # All that a segment recomputes may be alive at once, so it makes at most this share of a step.
+    most_segment_share: float = 1
+    # Whether a segment ends at each size that depends on data, so that the rest is planned for it.
+    waits_for_sizes: bool = False
+
+
+WITHOUT_BUDGET: Policy = Policy()
+WITH_BUDGET: Policy = Policy(
+    trades_time=True,
+    largest_saved_cast_bytes=128 * KIB,
+    drops_causal_masks=True,
+    smallest_segment_bytes=64 * KIB,
+    most_added_share=math.inf,
+    most_segment_share=1 / 8,
+    waits_for_sizes=True,
+)
+
+
+@dataclass
+class DeviceConstants:
+    """The defaults are a CPU's."""
+
+    smallest_logits_bytes: int = 8 * MIB  # Up to this they stay whole.
+    # A tile's length is a multiple of `tile_alignment`. More rows than `most_rows` gain no time.
+    tile_alignment: int = 16
+    most_rows: int = 384
+    # Whether a tile that is laid out class by class may be short and still multiply fast.
+    has_short_tiles: bool = True
+    # Saving one byte is worth passing over this many in one operator. Without such a price, equal
+    # savings would tie, and backward could recompute a residual stream from its very start.
+    bytes_recomputed_per_byte_saved: int = 256
+    # An operator that passes over a byte takes as long as this many multiplications in a matmul.
+    multiplications_per_byte: int = 3
+    # Fused attention is recomputed if all of it is at most this share of the multiplications.
+    most_attention_share: float = 0.03
+    # Below this, a kernel to pack and one to unpack cost more than the bytes are worth.
+    smallest_packed_bytes: int = 4096
+    # A segment that makes and trains fewer bytes than this spends much of its time being called.
+    smallest_segment_bytes: int = 2 * MIB
+    vector_length: int = 16  # Packed rows are at least this long, so that their loops vectorise.
+    # Whether dropout's mask is packed as it is drawn. On a GPU that would take the drawing out of
+    # its kernel: a float32 for each element would be written, and the numbers would not be stock's.
+    packs_masks_as_drawn: bool = True
+    # Whether one seed gives the same numbers in any kernel. Triton's depend on the kernel's shape.
+    draws_alike_twice: bool = True
+
+    # Inductor stores an expression that has more operations or reads than these.
+    most_inlined_operations: int = 50
+    most_inlined_reads: int = 12
+    # Whether it also stores an exponential or the like that several operators read.
+    stores_transcendentals: bool = True
+    # Whether neighbouring loops are one call, whose buffers are all alive throughout.
+    groups_loops: bool = True
+    # Whether a matmul takes in the sum that follows it, even if a loop could.
+    fuses_every_sum: bool = True
+    # Whether allocating is nearly free, so that reusing a buffer gains no time.
+    caches_allocations: bool = False
+
+
+CPU: DeviceConstants = DeviceConstants()
+GPU: DeviceConstants = DeviceConstants(
+    tile_alignment=128,
+    most_rows=4096,
+    has_short_tiles=False,
+    multiplications_per_byte=50,
+    smallest_segment_bytes=32 * MIB,
+    packs_masks_as_drawn=False,
+    draws_alike_twice=False,
+    most_inlined_operations=30,
+    most_inlined_reads=8,
+    stores_transcendentals=False,
+    groups_loops=False,
+    fuses_every_sum=False,
+    caches_allocations=True,
+)
+
+
+def constants_for(device: torch.device) -> DeviceConstants:
+    return CPU if device.type == "cpu" else GPU
+
+
+# --- Live bytes
+
+# Less than this is lost in an allocator's rounding, and is no reason to decline a rewrite.
+NEGLIGIBLE_BYTES: int = 64 * KIB
+# What a peak may be short by, as shares of what comes and goes within a graph. A dry run shows all
+# but what a library takes for itself.
+MARGIN_OF_MODEL: float = 0.1
+MARGIN_OF_DRY_RUN: float = 0.03
+# Inductor stores an expression that several operators read if it reads more buffers than this.
+MOST_SHARED_READS: int = 4
+# It fuses no loops that only read the same buffer across more kernels than this.
+FARTHEST_FUSION: int = 64
+
+# --- Segments
+
+# Repeats are cut if that spares compiling this many steps, or hands over this share of the peak.
+FEWEST_REPEATED_STEPS: int = 64
+LEAST_SHARE_OF_REPEATS: float = 0.1
+# A graph with twice as many steps may have several shorter runs, as a network of stages has.
+FEWEST_STEPS_IN_A_STAGE: int = 16
+# A segment's call costs as much as a few kernels, so it has this many steps, or large tensors.
+FEWEST_STEPS: int = 24
+# Cuts between blocks that share weights may add this share to a peak that gradients make.
+MOST_RISE_BY_CUTS: float = 0.01
+# Where nothing repeats, each cut means one more compile, so it takes this share off the peak.
+LEAST_GAIN_OF_A_CUT: float = 0.2
+MOST_LONE_CUTS: int = 7
+# A segment's input and its gradient, and their copies in another layout, are alive beside its own
+# values. So cuts surely pay only if the step holds this many times what crosses one.
+CROSSINGS_THAT_PAY: int = 6
+# The length of a segment's input of seeds, which is fixed before it is known how many it reads.
+MOST_SEEDS: int = 1024
+
+# --- A segment's plans
+
+# The caller's tensor is copied for a reader whose result is this many times as large.
+SMALL_BESIDE: int = 16
+# Each change to the first plan costs several estimates of its peak.
+MOST_CHANGES: int = 8
+# A wait costs one more pass over a tensor, so it has to take this share off the peak.
+LEAST_GAIN_OF_A_WAIT: float = 0.01
+# Even the last plan keeps a byte that spares passing over this many, as a norm's statistics do.
+BYTES_PASSED_PER_BYTE_KEPT: int = 64
+# Each plan between the first and the last may cost a compile, so they are few, and this share of
+# the whole range apart.
+MOST_PLANS_BETWEEN: int = 2
+LEAST_GAP_BETWEEN_PLANS: float = 0.12
+# So may another variant of forward or backward, which has to take this share off its peak.
+LEAST_GAIN_OF_A_VARIANT: float = 0.1
+# Recomputing the outputs may keep this share of their bytes more, as for a last bias.
+MOST_KEPT_FOR_OUTPUTS: float = 1 / 8
+
+# --- The solver. These keep it quick enough to run before each step.
+
+LONGEST_GROUP: int = 8  # Of inputs in a row that are recomputed from one that is kept.
+GRAIN: float = 1 / 256  # Partial schedules that hold within this share of each other count as one.
+MOST_CAPS: int = 12  # Searches, for a backward that retains the graph.
+POINTS_OF_A_CURVE: int = 8  # Searches, for a report's tradeoffs.
+
+# --- Tiles
+
+# A head's result is at least this many times as wide as its input, or tiles would spare little.
+LEAST_WIDENING: int = 2
+# No MLP widens this much, so it is a head even where it cannot be seen what reads the result.
+BEYOND_AN_MLP: int = 5
+# A tensor with this many times fewer elements than the logits is small enough to exist whole.
+NARROWING: int = 4
+# Tiles have to take this much off a graph's peak to be worth their loop.
+LEAST_BYTES_SPARED_BY_TILES: int = 64 * KIB
+# A loop over tiles is slower than its operators are whole, by this share of the segment's time.
+PRICE_OF_TILES: float = 0.03
+# A head runs in forward, and at most once more for each of its two gradients.
+MOST_RUNS_OF_A_HEAD: int = 3
+# A tile's buffers take this share of the logits' bytes. Smaller ones would slow the matmuls.
+TILE_SHARE: float = 0.22
+# The share of the rows in a short tile. Below the fewest, a matmul mostly waits for its weight.
+SHORT_TILE_SHARE: float = 0.05
+FEWEST_TILE_ROWS: int = 48
+# Generated code may count a tile's elements in 32 bits.
+MOST_TILE_ELEMENTS: int = 2**30
+# Tensor cores want each row of a matrix to start at a multiple of this many elements.
+ROW_ALIGNMENT: int = 64
+# A CPU widens the factors of a half-precision product to add it up in float32, in this many parts.
+WIDENED_PARTS: int = 8
+
+# --- Compiling
+
+YOUNG_OBJECTS: int = 100_000  # Between garbage collections, which slow a trace down.
+MOST_MASK_ELEMENTS: int = 2**30  # A constant mask is worked out on the host.
+MOST_POOLING_WINDOWS: int = 4  # A gathered gradient reads each window that covers an element.
+MOST_LAYOUTS_TRIED: int = 720  # All orders of six dimensions, for a view that is returned.
+
+# --- Per-sample gradients
+
+# For each shape of sample, this many graphs are compiled at first sight. Each further one must
+# recur twice as often as the last among the recent calls that had none, which bounds their number.
+FREE_GRAPHS: int = 8
+REMEMBERED_MISSES: int = 1024
+# Products that are narrower, or in more blocks, run far below a processor's speed.
+SMALLEST_BLOCK: int = 32
+MOST_BLOCKS: int = 4

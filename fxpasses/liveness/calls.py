@@ -1,0 +1,120 @@
+"""The calls that make up a step: of compiled graphs, and of eager code between them."""
+
+import functools
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from .. import _torch, config
+from ..graph.segments import uncut
+from ..graph.storage import storage_of
+from ..graph.values import tensor_of
+from ..plan import Choice, Cost, SegmentCosts
+from .lifetimes import END, allocated
+from .segment_chain import Port, SegmentChain, SegmentOptions, Sized
+
+
+class Call:
+    """One call of a graph. It knows its tensors by their storages, and keeps none alive."""
+
+    is_eager = False
+
+    def __init__(self, chain: SegmentChain, args: Sequence[Any]) -> None:
+        self.chain, self.sizes = chain, chain.symbols.sizes_of(args)
+        self.choices = [Choice()] * len(chain.segments)
+        # As each segment's forward was planned: its peak, and the bytes beside its own.
+        self.planned_forward = [(0, 0)] * len(chain.segments)
+        self.ran = 0  # How many of its segments have run forward.
+        self.parameters = {id(arg) for arg in args if isinstance(arg, torch.nn.Parameter)}
+        # The user's hooks may keep nothing of what is saved, and expect the same of each call.
+        self.is_hooked = _torch.state.has_saved_tensor_hooks()
+        given = [(args[index], port) for index, port in chain.inputs.items()]
+        self.weights = {id(arg): port for arg, port in given if arg.requires_grad and arg.is_leaf}
+        made = ((arg, port) for arg, port in given if id(arg) not in self.weights)
+        self.inputs = [(_identity(arg), port, arg.requires_grad) for arg, port in made]
+        self.outputs: dict[int, Hashable] = {index: object() for index in chain.outputs}
+        # For eager code: the storages that it holds, each with its bytes and the user's line.
+        self.alive: dict[Hashable, tuple[int, str]] = {}
+
+    @property
+    def sized(self) -> Sized:
+        return self.chain.sized(self.sizes)
+
+    @property
+    def has_backward(self) -> bool:
+        return any(options.names for options in self.chain.options)
+
+    def returned(self, results: Mapping[int, Any]) -> None:
+        """By index. One that is not given counts as held through all of backward."""
+        self.outputs |= {i: _identity(results[i]) for i in self.outputs if i in results}
+
+
+class EagerCall(Call):
+    """Eager code between a step's graphs, as a segment with a single option.
+
+    Its forward is counted as it runs. Its backward is estimated as what it holds then, the
+    gradients of its weights, and two gradients as large as its largest tensor that takes one.
+    """
+
+    is_eager = True
+
+    def __init__(self) -> None:
+        super().__init__(_empty_chain(), ())
+        self.is_hooked = False  # What hooks let go of is seen to be freed.
+        self._held = self._peak = self._largest = 0
+        self._gradients: dict[Any, int] = {}
+
+    def count(self, made: torch.Tensor, trained: Sequence[torch.Tensor], line: str) -> None:
+        """`trained` are the operands that take a gradient."""
+        storage, key = made.untyped_storage(), storage_of(made)
+        if key in self.alive:
+            return
+        size = allocated(storage.nbytes(), made.device)
+        self.alive[key] = size, line
+        weakref.finalize(storage, self._free, key).atexit = False
+        self._held += size
+        self._peak = max(self._peak, self._held)
+        if trained and (made.is_floating_point() or made.is_complex()):
+            self._largest = max(self._largest, size)
+        for leaf in (t for each in trained for t in _torch.state.with_base(each) if t.is_leaf):
+            name: Any = id(leaf)  # It stands where a graph has a node.
+            self._gradients[name] = allocated(leaf.nbytes, leaf.device)
+            self.weights[name] = Port(name, -1, END, 0)
+
+    @property
+    def has_backward(self) -> bool:
+        return bool(self._largest)
+
+    @property
+    def need(self) -> int:
+        """The most that it takes in either half."""
+        return max(self._peak, self._backward)
+
+    @property
+    def sized(self) -> Sized:
+        cost = Cost(self._held, self._peak, self._backward, 0)
+        return Sized((SegmentCosts((cost,)),), [0], self._gradients)
+
+    @property
+    def _backward(self) -> int:
+        seen = self._held + 2 * self._largest + sum(self._gradients.values())
+        return seen + int(config.MARGIN_OF_MODEL * seen)
+
+    def _free(self, key: Hashable) -> None:
+        self._held -= self.alive.pop(key)[0]
+
+
+@functools.cache
+def _empty_chain() -> SegmentChain:
+    graph = Graph()
+    graph.output(())
+    return SegmentChain(graph, [uncut(graph)], [SegmentOptions()])
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    """A subclass may have no storage."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor_of(tensor) is not None
+    return storage_of(tensor) if is_plain else id(tensor)

@@ -1,0 +1,1 @@
+"""What Inductor will make of a graph, worked out without generating code."""

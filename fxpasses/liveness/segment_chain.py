@@ -1,0 +1,165 @@
+"""One of Dynamo's graphs as a stretch of a step: its segments' options, and what joins them."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch.fx import Graph, GraphModule, Node
+
+from ..graph.nodes import inputs_of, outputs
+from ..graph.segments import Segment
+from ..graph.values import bytes_of, device_of, requires_grad, tensor_nodes
+from ..plan import Choice, Cost, SegmentCosts, SegmentPlan
+from .lifetimes import END, Profile, allocated
+from .symbols import Sizes, Symbols
+
+
+@dataclass
+class Option:
+    """Saved values go by their slots: their places among all that forward hands to backward."""
+
+    plan: SegmentPlan = field(default_factory=SegmentPlan)
+    labels: tuple[str, ...] = ()  # What each of the plan's strategies does, for the report.
+    dropped: frozenset[int] = frozenset()
+    held: Profile = field(default_factory=Profile)
+    backward: Profile = field(default_factory=Profile)
+    time: int = 0  # Of forward and backward.
+    # Of a forward that does not return the dropped ones, if that one is worth compiling.
+    lean_forward: Profile | None = None
+
+
+@dataclass
+class Rerun:
+    """A graph that recomputes some of the segment's outputs, from what every option keeps."""
+
+    graph_module: GraphModule
+    slots: Sequence[int]  # Of its inputs.
+    outputs: Sequence[int]  # Their indices among the traced graph's.
+    profile: Profile
+    time: int
+
+
+@dataclass
+class SegmentOptions:
+    """Each keeps a part of what the one before keeps, so it can still be taken after forward.
+
+    The first is how the segment runs with no budget. The default is a graph that computes nothing.
+    """
+
+    forward: Profile = field(default_factory=Profile)
+    frontier: list[Option] = field(default_factory=lambda: [Option()])
+    # By slot, the node's name and its storage's. With none, there is no backward.
+    names: Sequence[str] = ()
+    storages: Sequence[str] = ()
+    # By their indices among the traced graph's: the inputs with their slots, and the outputs.
+    # One that must not be recomputed, such as a view of an input, has the slot -1.
+    saved_inputs: dict[int, list[int]] = field(default_factory=dict)
+    saved_outputs: Collection[int] = ()
+    rerun: Rerun | None = None
+
+    # Compiles an option, and the rerun too if asked. Returns whether any profile has changed.
+    prepare: Callable[[int, bool], bool] = lambda option, reruns: False
+
+    def profiles(self) -> list[Profile]:
+        found = [self.forward, self.rerun.profile if self.rerun else None]
+        found += [half for each in self.frontier for half in (each.backward, each.lean_forward)]
+        return [profile for profile in found if profile is not None]
+
+    def costs(self) -> tuple[Cost, ...]:
+        costs = []
+        for option in self.frontier:
+            held = option.held.peak()
+            forward = min(half.bound(held) for half in (self.forward, option.lean_forward) if half)
+            costs.append(Cost(held, forward, option.backward.bound(held), option.time))
+        return tuple(costs)
+
+
+class Port(NamedTuple):
+    """A value that enters or leaves a segment. Segments go by their places in the chain."""
+
+    node: Node
+    maker: int  # It is -1 for an input of the whole graph.
+    saver: int  # The first that saves it, or `END`.
+    reader: int  # The last that reads it.
+    trains: bool = True
+
+
+class Sized(NamedTuple):
+    """A chain at the sizes of one call."""
+
+    costs: tuple[SegmentCosts, ...]
+    whole_forward: list[int]  # Each segment's peak if its forward returns all that can be saved.
+    nbytes: dict[Node, int]  # Of each port.
+
+
+class SegmentChain:
+    def __init__(
+        self, graph: Graph, segments: Sequence[Segment], options: Sequence[SegmentOptions]
+    ) -> None:
+        self.segments, self.options = segments, options
+        self._readers: dict[Node, list[int]] = defaultdict(list)
+        self._savers: dict[Node, list[int]] = defaultdict(list)
+        for i, (segment, own) in enumerate(zip(segments, options, strict=True)):
+            for node in segment.inputs:
+                self._readers[node].append(i)
+            saved = [segment.inputs[k] for k in own.saved_inputs if k < len(segment.inputs)]
+            for node in (*saved, *(segment.outputs[k][0] for k in own.saved_outputs)):
+                self._savers[node].append(i)
+        self.made = {n: self._port(n, i) for i, s in enumerate(segments) for n, *_ in s.outputs}
+        inputs, results = inputs_of(graph), outputs(graph)
+        given = {n: self._port(n, -1) for n in tensor_nodes(inputs) if self._readers[n]}
+        # These two go by their indices.
+        self.inputs = {i: given[node] for i, node in enumerate(inputs) if node in given}
+        returned = self.made.keys() & tensor_nodes(results)
+        self.outputs = {i: self.made[node] for i, node in enumerate(results) if node in returned}
+        # For each segment, from an output of the one before to its slots among what is saved.
+        self.droppable = [self._droppable(i) for i in range(len(segments))]
+        droppable = (node for i in range(len(segments)) for node in self.droppable_nodes(i))
+        self.counted_elsewhere = {*returned, *droppable}
+        self.device, self.symbols = device_of(given), Symbols(inputs, segments)
+        self.sized = functools.lru_cache(maxsize=1024)(self._sized)
+
+    def prepare(self, choices: Sequence[Choice]) -> bool:
+        """Compile the variants that these need. Returns whether the figures have changed."""
+        reruns = [choice.drops_input for choice in choices[1:]] + [False]
+        needs = zip(self.options, choices, reruns, strict=True)
+        # Not `any`, which would stop at the first.
+        changes = sum(own.prepare(choice.option, again) for own, choice, again in needs)
+        if changes:
+            self.sized.cache_clear()
+        return bool(changes)
+
+    def droppable_nodes(self, index: int) -> list[Node]:
+        return [self.segments[index - 1].outputs[k][0] for k in self.droppable[index]]
+
+    def _port(self, node: Node, maker: int) -> Port:
+        saver, reader = min(self._savers[node], default=END), max([maker, *self._readers[node]])
+        return Port(node, maker, saver, reader, requires_grad(node))
+
+    def _droppable(self, index: int) -> dict[int, list[int]]:
+        rerun, found = self.options[index - 1].rerun if index else None, {}
+        for output in rerun.outputs if rerun else ():
+            node = self.segments[index - 1].outputs[output][0]
+            if self._readers[node] == self._savers[node] == [index]:
+                slots = self.options[index].saved_inputs[self.segments[index].inputs.index(node)]
+                found.update({output: slots} if min(slots) >= 0 else {})
+        return found
+
+    def _sized(self, sizes: Sizes) -> Sized:
+        with self.symbols.assuming(sizes):
+            ports = [*self.made, *(port.node for port in self.inputs.values())]
+            nbytes = {node: allocated(bytes_of(node), device_of([node])) for node in ports}
+            distinct = {id(own): own for own in self.options}
+            costs = {key: SegmentCosts(own.costs()) for key, own in distinct.items()}
+            bound = functools.cache(Profile.bound)
+            found = [costs[id(own)] for own in self.options]
+            for i, segment in enumerate(self.segments):
+                size = sum(nbytes[node] for node in self.droppable_nodes(i))
+                if size and (rerun := self.options[i - 1].rerun):
+                    # The segment's incoming gradients wait meanwhile.
+                    waiting = sum(nbytes[n] for n, *_ in segment.outputs if self.made[n].trains)
+                    cost = Cost(0, 0, bound(rerun.profile) + waiting, rerun.time)
+                    found[i] = found[i]._replace(input_bytes=size, input_cost=cost)
+            return Sized(tuple(found), [bound(own.forward) for own in self.options], nbytes)

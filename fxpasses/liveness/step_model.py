@@ -1,0 +1,182 @@
+"""The live bytes of a whole step: all the calls that wait for backward."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..graph.values import value_of
+from ..plan import Choice, Schedule, SegmentCosts
+from .calls import Call
+from .lifetimes import END, Lifetime, totals_of
+from .segment_chain import Option
+from .simulator import Segments, simulate
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What is known, or assumed, of the step's backward."""
+
+    holds_outputs: bool = True  # Whether the caller keeps the outputs that are alive now.
+    is_hopeful: bool = False  # Whether eager code's backward is left out for now.
+    is_certain: bool = False  # Backward has started, so what no graph saved is the caller's.
+    retains: bool = False  # With `retain_graph`, backward frees nothing that was saved.
+    earlier_gradients: int = 0  # The bytes that such a backward has left.
+    adds_to_those: bool = False  # Whether the weights' gradients then take no more.
+
+
+class StepModel:
+    """Each segment's own profile, and around it the lifetimes of what passes between segments.
+
+    Turn `i` is the forward of the step's segment `i`. The backwards follow, in reverse.
+    """
+
+    def __init__(self, calls: Sequence[Call], assumptions: Assumptions | None = None) -> None:
+        self.calls, self.assumptions = calls, assumptions or Assumptions()
+        self.places = [(call, i) for call in calls for i in range(len(call.choices))]
+        self._lives = list(self._lifetimes())
+        amounts = [(life.nbytes, life.turns) for _, life in self._lives]
+        amounts.append((self.assumptions.earlier_gradients, range(END)))
+        totals = totals_of(amounts, 2 * len(self.places))
+        self.costs = tuple(map(self._costs, self.places, totals, reversed(totals)))
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [call.choices[index] for call, index in self.places]
+
+    @property
+    def open_costs(self) -> Segments:
+        """As if no forward had run yet."""
+        return tuple(costs._replace(chosen=None) for costs in self.costs)
+
+    def adopt(self, schedule: Schedule) -> None:
+        for place, (call, index) in enumerate(self.places):
+            call.choices[index] = schedule.choices[place]
+            if index >= call.ran:
+                beside = self.costs[place].beside_forward
+                call.planned_forward[index] = schedule.forward[place], beside
+
+    def as_run(self) -> Schedule:
+        """The choices that were adopted. A forward may have run before later ones dropped more."""
+        schedule = simulate(self.open_costs, self.choices, self.assumptions.retains)
+        planned = (call.planned_forward[index][0] for call, index in self.places)
+        return schedule._replace(forward=tuple(map(max, schedule.forward, planned)))
+
+    def chosen(self, schedule: Schedule) -> Iterator[tuple[Call, int, Option, Choice]]:
+        """For each segment: its call, its index there, and what the schedule takes."""
+        for (call, index), choice in zip(self.places, schedule.choices, strict=True):
+            yield call, index, call.chain.options[index].frontier[choice.option], choice
+
+    def needs_lean(self, schedule: Schedule, place: int) -> bool:
+        """Whether the segment's forward itself has to leave out what is dropped."""
+        (call, index), option = self.places[place], schedule.choices[place].option
+        beside = schedule.forward[place] - self.costs[place].options[option].forward
+        has_lean = call.chain.options[index].frontier[option].lean_forward is not None
+        return has_lean and beside + call.sized.whole_forward[index] > schedule.peak
+
+    def timeline(self, schedule: Schedule) -> tuple[list[int], list[int]]:
+        """The bytes over all of forward, and over all of backward."""
+        forward, backward = list[int](), list[int]()
+        for place, (call, index, option, _) in enumerate(self.chosen(schedule)):
+            with call.chain.symbols.assuming(call.sizes):
+                first = option.lean_forward or call.chain.options[index].forward
+                forward += _raised_to(schedule.forward[place], first.totals())
+                backward[:0] = _raised_to(schedule.backward[place], option.backward.totals())
+        return forward, backward
+
+    def at_peak(self, schedule: Schedule) -> list[tuple[Call, list[Lifetime]]]:
+        """What is alive then. Each call that holds anything is listed, an eager one too."""
+        is_forward, peak = schedule.peak_at
+        turn = peak if is_forward else self._back(peak)
+        found = [(call, [life]) for call, life in self._lives if turn in life.turns]
+        is_all_held = self.assumptions.retains and not is_forward
+        for place, (call, index, option, choice) in enumerate(self.chosen(schedule)):
+            if (place > peak and not is_all_held) or (call.is_hooked and place != peak):
+                continue
+            forward = option.lean_forward or call.chain.options[index].forward
+            profile = option.held if place != peak else forward if is_forward else option.backward
+            with call.chain.symbols.assuming(call.sizes):
+                lives = profile.at_peak()
+            size = self.costs[place].input_bytes if place == peak or not choice.drops_input else 0
+            inputs = call.chain.droppable_nodes(index)[:1] if size else ()
+            lives += [Lifetime(node, size, range(0), "saved") for node in inputs]
+            found.append((call, lives))
+        return found
+
+    def _back(self, segment: int) -> int:
+        """The turn of its backward."""
+        return 2 * len(self.places) - 1 - segment
+
+    def _costs(self, place: tuple[Call, int], forward: int, backward: int) -> SegmentCosts:
+        call, index = place
+        costs, chosen = call.sized.costs[index], None
+        if call.is_hooked:
+            costs = SegmentCosts((costs.options[0]._replace(held=0),))
+        elif call.is_eager and self.assumptions.is_hopeful:
+            costs = SegmentCosts((costs.options[0]._replace(backward=0),))
+        if index < call.ran:  # What has died since was alive in its forward all the same.
+            forward, chosen = max(forward, call.planned_forward[index][1]), call.choices[index]
+        return costs._replace(beside_forward=forward, beside_backward=backward, chosen=chosen)
+
+    def _saved(self, since: int, saver: int) -> range:
+        """The turns of a value from one segment's forward through another's backward."""
+        return range(since, END if self.assumptions.retains else self._back(saver) + 1)
+
+    def _gradient(self, since: int, reader: int) -> range:
+        """It exists from the backward of its last reader, whose profile has it."""
+        return range(self._back(reader) + 1, self._back(since) + 1)
+
+    def _lifetimes(self) -> Iterator[tuple[Call, Lifetime]]:
+        start, eagers = 0, {key for call in self.calls for key in list(call.alive)}
+        outputs: dict[Hashable, tuple[Call, Node, int]] = {}  # With the segment after its maker.
+        weights: dict[int, tuple[Call, Lifetime]] = {}
+        is_saved: dict[Hashable, bool] = {}  # For each input.
+
+        def life(call: Call, node: Node, turns: range, kind: Any) -> tuple[Call, Lifetime]:
+            return call, Lifetime(node, call.sized.nbytes[node], turns, kind)
+
+        for call in self.calls:
+            for node, maker, saver, reader, trains in call.chain.made.values():
+                since = start + maker + 1  # The maker's own profile has it too.
+                if trains:
+                    yield life(call, node, self._gradient(since, start + reader), "gradient")
+                if node not in call.chain.counted_elsewhere and not call.is_hooked:
+                    kept = self._saved(since, max(since, start + saver))
+                    passing = range(since, start + reader + 1)
+                    yield life(call, node, kept if saver < END else passing, "saved")
+            for weight, port in call.weights.items():
+                turns = self._gradient(0, start + port.reader)
+                weights[weight] = life(call, port.node, turns, "gradient")
+            for key, (node, _, saver, reader, _), trains in call.inputs:
+                since = outputs[key][2] if key in outputs else start
+                is_new = not (key in outputs or key in eagers or key in is_saved)
+                if trains:
+                    yield life(call, node, self._gradient(since, start + reader), "gradient")
+                if trains and is_new and saver < END and not call.is_hooked:
+                    yield life(call, node, self._saved(start + saver, start + saver), "saved")
+                is_saved[key] = is_saved.get(key, False) or saver < END
+            for index, key in call.outputs.items():
+                node, maker, *_ = call.chain.outputs[index]
+                if key not in outputs and key not in is_saved:
+                    outputs[key] = call, node, start + maker + 1
+            start += len(call.choices)
+        yield from () if self.assumptions.adds_to_those else weights.values()
+        for key, (call, node, since) in outputs.items():
+            yield life(call, node, self._of_output(key, node, since, is_saved.get(key)), "saved")
+
+    def _of_output(self, key: Hashable, node: Node, since: int, is_saved: bool | None) -> range:
+        """`is_saved` is None if no later graph reads it."""
+        is_loss = not value_of(node).ndim  # That is held, and too small to matter.
+        if isinstance(key, StorageWeakRef) and key.expired() and not is_loss:
+            return range(0)
+        if not (self.assumptions.holds_outputs or is_loss or is_saved):
+            return range(since, len(self.places))
+        is_graphs = is_saved or (is_saved is not None and not self.assumptions.is_certain)
+        return self._saved(since, since) if is_graphs else range(since, END)
+
+
+def _raised_to(peak: int, totals: list[int]) -> list[int]:
+    beside = peak - max(totals)
+    return [max(0, total + beside) for total in totals]

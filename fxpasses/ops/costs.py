@@ -1,0 +1,69 @@
+"""What a value costs: in time to compute, as so many multiplications, and in bytes to save."""
+
+import operator
+from typing import NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..config import constants_for
+from ..graph.meta import WORK
+from ..graph.nodes import torch_name
+from ..graph.storage import is_view
+from ..graph.values import bytes_of, elements_of, nbytes, tensor_nodes, tensor_of, tensors_in
+from .registry import GATHERS, INDEX_RANGES, MULTIPLICATIONS
+
+WIDTHS = (1, 2, 4, 8, 16, 32)
+
+
+class Encoding(NamedTuple):
+    """Each element plus `offset` is a whole number that fits in `bits` bits."""
+
+    bits: int
+    offset: int = 0
+
+
+def work(node: Node) -> int:
+    if node.op != "call_function" or node.target is operator.getitem or is_view(node):
+        return 0
+    if WORK in node.meta:
+        return node.meta[WORK]
+    tensors = tensors_in([node])
+    per_byte = constants_for(tensors[0].device).multiplications_per_byte if tensors else 0
+    return MULTIPLICATIONS(node) + per_byte * bytes_passed_over(node)
+
+
+def time_of(graph_module: GraphModule) -> int:
+    return sum(map(work, graph_module.graph.nodes))
+
+
+def bytes_passed_over(node: Node) -> int:
+    """The price of a cheap operator: its largest tensor."""
+    operands = () if node in GATHERS else node.all_input_nodes
+    return max(map(bytes_of, tensor_nodes([node, *operands])), default=0)
+
+
+def encoding_of(node: Node) -> Encoding | None:
+    """The narrowest encoding that loses nothing, if it is worth having."""
+    tensor = tensor_of(node)
+    if tensor is None or node.op != "call_function":
+        return None
+    if nbytes(tensor) < constants_for(tensor.device).smallest_packed_bytes:
+        return None
+    if tensor.dtype == torch.bool:
+        return Encoding(1)
+    if torch_name(node) in ("sign", "sgn") and tensor.is_floating_point():
+        return Encoding(2, offset=1)
+    if node.target is not operator.getitem or node.args[1] != 1:
+        return None
+    count = INDEX_RANGES(node.all_input_nodes[0])
+    if not (isinstance(count, int) and count):
+        return None
+    fitting = (bits for bits in WIDTHS if count <= min(2**bits, 2**31))
+    bits = next(fitting, None)
+    return Encoding(bits) if bits and bits < 8 * tensor.element_size() else None
+
+
+def packed_bytes(node: Node) -> int:
+    encoding = encoding_of(node)
+    return elements_of(node) * encoding.bits // 8 if encoding else bytes_of(node)

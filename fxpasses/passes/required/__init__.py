@@ -1,0 +1,1 @@
+"""The passes that a compiled graph needs to be right, which `passes=` cannot leave out."""

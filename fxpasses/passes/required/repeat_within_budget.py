@@ -1,0 +1,50 @@
+"""Give a segment options that hold less and take longer, for a budget to choose among."""
+
+from torch.fx import GraphModule
+
+from ...graph.nodes import outputs
+from ...liveness.estimate import estimate_forward
+from ...liveness.lifetimes import Profile
+from ...liveness.segment_chain import Option, SegmentOptions
+from ...ops.costs import time_of
+from ...planning.split_graph import SplitGraph
+from ...planning.strategies import options_of
+from ...transforms import STRATEGIES
+from ...transforms.recompute import rerun_of
+from ..infra import Pass, context_of
+
+
+class RepeatWithinBudget(Pass):
+    """Work out the rest of a segment's frontier, in case a budget should demand it.
+
+    1. Forward also saves anchors: the fewest bytes from which all the rest can be recomputed.
+    2. Each option drops more of the rest, cheapest first. The last keeps the anchors alone.
+    3. One more option runs the wide rows of the last in tiles, if its peak falls by that.
+    4. A recomputed dropout gets the mask or the generator's state that it had. So every choice is
+       forward's, and scores are recomputed only together with their maxima and log-sum-exps.
+    5. A recomputed operator reads a private copy of an input that backward does not read anyway.
+
+    Writes, collectives and unregistered custom operators are never recomputed, and what the user's
+    checkpoint policy saves is never dropped.
+    """
+
+    stage = "split"
+
+    def rewrite(self, graph_module: GraphModule) -> bool:
+        context = context_of(graph_module)
+        is_compiled = context.compiler == "inductor"
+        if graph_module is not context.root:
+            return False
+        if context.backward is None:
+            live = estimate_forward(graph_module.graph, fuses=is_compiled)
+            only = Option(time=time_of(graph_module))
+            context.options = SegmentOptions(Profile(live.forward_lives), [only])
+            return False
+        count = len(outputs(graph_module.graph)[context.num_forward_outputs :])
+        halves = graph_module, context.backward
+        graph = SplitGraph(halves, count, context.boundary, is_compiled=is_compiled)
+        context.options = options = options_of(graph, STRATEGIES)
+        options.rerun = rerun_of(graph, options.frontier[-1].dropped)
+        if len(options.frontier) == 1:
+            self.remark(None, "backward can recompute nothing more here", applied=False)
+        return True

@@ -1,0 +1,1 @@
+"""Watching a pipeline, and making the records of a report. Compiling never depends on it."""

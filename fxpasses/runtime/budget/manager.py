@@ -1,0 +1,204 @@
+"""Holding a budget over a step, however many graphs it calls.
+
+No step is foreseen. Whenever more is known, all that waits for backward is planned anew, and
+earlier graphs drop what the new plan no longer keeps. That is before each graph runs, once a size
+that depends on data is known, when eager code needs room, and when a backward starts.
+"""
+
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ... import _torch
+from ...errors import MemoryBudgetError
+from ...liveness.calls import Call
+from ...liveness.lifetimes import allocated
+from ...liveness.simulator import simulate
+from ...liveness.step_model import Assumptions, StepModel
+from ...ops.dispatch import is_plain
+from ...plan import Schedule
+from ...planning.budget import Budget, refusal
+from ...planning.solver import lowest, within
+from .segment_state import SegmentState
+
+# It hears of each plan, which the model's calls have just adopted.
+OnPlan = Callable[[StepModel, Budget], None]
+
+
+@dataclass(eq=False)
+class _Entry:
+    call: Call
+    scope: object  # The compiled call that it is a part of.
+    states: Sequence["weakref.ref[SegmentState]"] = ()
+    on_plan: OnPlan | None = None
+
+    @property
+    def waits(self) -> bool:
+        return any(ref() for ref in self.states)
+
+
+@dataclass
+class _Retained:
+    """What the backwards that retained the graph have left."""
+
+    gradients: list["weakref.ref[torch.UntypedStorage]"] = field(default_factory=list)
+    were_accumulated: bool = False
+
+    def nbytes(self) -> int:
+        alive = {id(each): each for ref in self.gradients if (each := ref()) is not None}
+        return sum(allocated(each.nbytes(), each.device) for each in alive.values())
+
+
+class BudgetManager:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        # It is held while a graph's forward or a segment's backward runs, on whichever thread.
+        self.lock = threading.RLock()
+        self._entries: list[_Entry] = []
+        self._planned_peak = 0
+        self._backwards: set[int] = set()  # Those that have been planned for.
+        self._retained = _Retained()
+        _every_manager.add(self)
+
+    def waiting(self, scope: object = None) -> list[Call]:
+        """Eager code counts while its compiled call runs, or a graph of that call waits."""
+        with self.lock:
+            scopes = {scope, *(entry.scope for entry in self._entries if entry.waits)}
+            eager = {each for each in self._entries if each.call.is_eager and each.scope in scopes}
+            self._entries = [entry for entry in self._entries if entry.waits or entry in eager]
+            if not any(entry.waits for entry in self._entries):
+                self._retained, self._backwards = _Retained(), set()
+            return [entry.call for entry in self._entries]
+
+    def admit(self, call: Call, scope: object, on_plan: OnPlan | None) -> list[SegmentState]:
+        """Nothing is returned if the call is no part of a step with a backward."""
+        with self.lock:
+            if not any(each.has_backward for each in (*self.waiting(scope), call)):
+                return []
+            if call.chain.symbols.unbounded and self.budget != "min":
+                raise MemoryBudgetError(call.chain.symbols.unbounded)
+            states: list[SegmentState] = []
+            for droppable in call.chain.droppable:
+                earlier = weakref.ref(states[-1]) if states else None
+                states.append(SegmentState(self._run_backward, droppable, earlier))
+            self._entries.append(_Entry(call, scope, [*map(weakref.ref, states)], on_plan))
+            return states
+
+    def add_eager(self, call: Call, scope: object) -> None:
+        with self.lock:
+            self.waiting(scope)
+            self._entries.append(_Entry(call, scope))
+
+    def withdraw(self, call: Call) -> None:
+        with self.lock:
+            self._entries = [entry for entry in self._entries if entry.call is not call]
+
+    def plan(self, *, holds_outputs: bool = False, may_hope: bool = True) -> Schedule:
+        """In forward. Much of what is alive now may be gone by backward, which then plans again.
+
+        So a step is refused here only if it would not fit even then.
+        """
+        with self.lock:
+            likely = Assumptions(holds_outputs, earlier_gradients=self._retained.nbytes())
+            hopeful = [replace(likely, holds_outputs=False, is_hopeful=True)] if may_hope else []
+            return self._plan(likely, *hopeful)
+
+    def _run_backward(self, state: SegmentState, inputs: list[Any]) -> Any:
+        with self.lock:
+            if (task := _torch.backward_id()) not in self._backwards:
+                self._plan_backward(task)
+            state.restore_input()
+            assert state.variants is not None
+            gradients = state.variants.backward(state.choice.option)(inputs)
+            if _torch.backward_retains_graph():
+                state.take(state.choice)  # The input that was recomputed would stay too.
+                storages = (each.untyped_storage() for each in gradients if is_plain(each))
+                self._retained.gradients += map(weakref.ref, storages)
+            return gradients
+
+    def _plan_backward(self, task: int) -> None:
+        calls, accumulates = self.waiting(), _torch.backward_accumulates()
+        self._backwards.add(task)
+        certain = Assumptions(
+            is_certain=True,
+            retains=_torch.backward_retains_graph(),
+            earlier_gradients=self._retained.nbytes(),
+            adds_to_those=accumulates and self._retained.were_accumulated,
+        )
+        self._retained.were_accumulated |= accumulates and certain.retains
+        model = StepModel(calls, certain)
+        limit = self._planned_peak if self.budget == "min" else self.budget
+        if simulate(model.costs, model.choices, certain.retains).peak <= limit:
+            self._announce(model)
+            return
+        if within(model.costs, self.budget, certain.retains) is None:
+            gc.collect()  # Compiling leaves cycles, which hold the first step's outputs.
+        self._plan(certain)
+
+    def _plan(self, *alternatives: Assumptions) -> Schedule:
+        """By the first of these under which the step fits."""
+        calls, refused = [entry.call for entry in self._entries], []
+        for assumptions in alternatives:
+            model, schedule = _solved(calls, assumptions, self.budget)
+            if self.budget == "min" or schedule.peak <= self.budget:
+                self._follow(model, schedule)
+                return schedule
+            refused.append((model, schedule))
+        model, least = refused[0]
+        raise MemoryBudgetError(refusal(model, least, self.budget), least.peak)
+
+    def _follow(self, model: StepModel, schedule: Schedule) -> None:
+        states = {entry.call: entry.states for entry in self._entries}
+        for place, (call, index, _, choice) in enumerate(model.chosen(schedule)):
+            if not states[call] or (state := states[call][index]()) is None:
+                continue
+            if index >= call.ran:
+                state.choice, state.is_lean = choice, model.needs_lean(schedule, place)
+            elif choice != state.choice:
+                state.take(choice)
+        model.adopt(schedule)
+        self._planned_peak = schedule.peak
+        self._announce(model)
+
+    def _announce(self, model: StepModel) -> None:
+        on_plan = next((each.on_plan for each in reversed(self._entries) if each.on_plan), None)
+        if on_plan is not None:
+            on_plan(model, self.budget)
+
+
+def _solved(calls: list[Call], known: Assumptions, budget: Budget) -> tuple[StepModel, Schedule]:
+    """Code may take more than the model said, so it plans again until its variants are compiled."""
+    while True:
+        model = StepModel(calls, known)
+        schedule = within(model.costs, budget, known.retains) or lowest(model.costs, known.retains)
+        choices = iter(schedule.choices)
+        if not sum(call.chain.prepare([next(choices) for _ in call.choices]) for call in calls):
+            return model, schedule
+
+
+_every_manager: "weakref.WeakSet[BudgetManager]" = weakref.WeakSet()
+_of_thread = threading.local()
+_last_used: dict[tuple[Budget, torch.device], BudgetManager] = {}
+
+
+def manager_for(budget: Budget, device: torch.device) -> BudgetManager:
+    """Graphs that are compiled apart share a step if they have one thread, budget and device."""
+    own, key = vars(_of_thread).setdefault("managers", {}), (budget, device)
+    if key not in own:
+        # A checkpoint runs its forward again on autograd's thread for the device.
+        if _torch.tracing.in_backward() and key in _last_used:
+            return _last_used[key]
+        own[key] = BudgetManager(budget)
+    _last_used[key] = own[key]
+    return own[key]
+
+
+def waiting_parameters() -> set[int]:
+    """The ids of those that a graph of any step has read."""
+    entries = (entry for manager in list(_every_manager) for entry in manager._entries)
+    return {key for entry in entries if entry.waits for key in entry.call.parameters}

@@ -1,0 +1,1 @@
+"""Where Dynamo's graph is cut, and how it is split there."""
