@@ -14,7 +14,7 @@ BLUE, GREY, ORANGE = "#1465c0", "#59636e", "#c56a12"
 # Each one's label, marker and colour.
 PEERS = {
     "eager": ("eager", "o", GREY),
-    "stock": ("stock Inductor", "s", GREY),
+    "stock": ("Inductor", "s", GREY),
     "checkpointed": ("checkpointing, eager", "o", ORANGE),
     "checkpointed stock": ("checkpointing, Inductor", "s", ORANGE),
     "activation_memory_budget": (f"activation_memory_budget={SHARE_SAVED}", "^", "#2b8a3e"),
@@ -49,7 +49,7 @@ def main() -> None:
     left, right = figure.subfigures(1, 2, width_ratios=[4, 5])
     mean = left.subplots()
     draw(mean, f"Geometric mean of {len(models)} models", mean_ratios(list(models.values())), 8)
-    mean.set(xlabel="Step time, over stock Inductor's", ylabel="Peak memory, over stock Inductor's")
+    mean.set(xlabel="Step time, over Inductor's", ylabel="Peak memory, over Inductor's")
     figure.legend(*mean.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     panels = right.subplots(2, -(-len(models) // 2), squeeze=False).flat
     for axes, (name, found) in zip(panels, models.items(), strict=False):

@@ -57,6 +57,7 @@ def revise_output_strides(graph_module: GraphModule, index: int, value: torch.Te
 class Code(NamedTuple):
     run: Callable[..., object]
     accepts: Callable[[Sequence[int]], bool]  # The first matrix's shape.
+    nbytes: int
 
 
 def compile_writing(
@@ -64,11 +65,12 @@ def compile_writing(
     args: Sequence[torch.Tensor],
     varying: Sequence[Sequence[bool]],
     prepare: Callable[[torch.fx.Graph], object],
+    measure: Callable[[Any, Sequence[Any]], int],
 ) -> Code:
     """Code for a function of matrices that only writes to them, as its last steps.
 
     Where `varying` says so, a size may change from call to call together with the first matrix's.
-    `prepare` gets the traced graph.
+    `prepare` gets the traced graph, and `measure` the code with its example inputs.
     """
     mode = load("FakeTensorMode")(shape_env=ShapeEnv(duck_shape=False))
     lengths = mode.from_tensor(torch.empty(args[0].shape, device="meta"), static_shapes=False).shape
@@ -93,10 +95,12 @@ def compile_writing(
         prepare(graph_module.graph)
         with generating(graph_module):
             compiled = load("compile_fx_inner")(graph_module, inputs, **options)
+        nbytes = measure(compiled, inputs)
     guards = mode.shape_env.produce_guards_expression(list(lengths), ignore_static=False) or "True"
     return Code(
         lambda *tensors: compiled([*tensors[0].shape, *tensors]),
         functools.lru_cache(functools.partial(mode.shape_env.evaluate_guards_expression, guards)),
+        nbytes,
     )
 
 

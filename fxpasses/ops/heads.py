@@ -29,9 +29,8 @@ def factors_of(node: Node) -> list[Node]:
 def widens(node: Node, by: int = config.LEAST_WIDENING) -> bool:
     """Whether it multiplies many rows by one weight, into a large result `by` times as wide."""
     factors, result = factors_of(node), value_of(node)
-    if node not in MATMULS or len(tensor_nodes([node, *factors])) < 3:
-        return False
-    if value_of(factors[1]).ndim < 2:
+    is_product = node in MATMULS and len(tensor_nodes([node, *factors])) == 3
+    if not is_product or value_of(factors[1]).ndim < 2:
         return False
     width, classes = example_sizes([value_of(factors[0]).size(-1), result.size(-1)])
     is_large = nbytes(result) > constants_for(result.device).smallest_logits_bytes

@@ -14,7 +14,6 @@ from ..planning.partition import stocks_partition
 from ..runtime.tile_loop import in_tiles
 from ..transforms.tags import save_private_copy
 from ..transforms.tile import tiled
-from ..transforms.tile.early import take_gradients_early
 from .infra import Context, Pass, context_of
 
 
@@ -43,8 +42,8 @@ class ChunkCrossEntropy(Pass):
             return False
         forward = forward_nodes(graph_module.graph, context.num_forward_outputs)
         heads = [head.node for head in find_heads(forward) if self._has_loss(head, context)]
-        ways, is_compiled = (take_gradients_early, lambda *_: True), context.compiler == "inductor"
-        trials = tiled(graph_module, heads, ways, self._stays_whole, is_compiled=is_compiled)
+        fuses = context.compiler == "inductor"
+        trials = tiled(graph_module, heads, self._stays_whole, is_compiled=fuses, is_joint=True)
         best = _best(trials, graph_module, heads, context) if trials else None
         for head in heads:
             if best is None:

@@ -1,9 +1,8 @@
 """A batch of inputs and targets, as a list of tensors with the samples first."""
 
 import enum
-import functools
 import numbers
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,11 +42,8 @@ class Batch:
                 f"batch, but their shapes are {shapes}"
             )
         self.size = self.tensors[0].size(0)
-
-    @functools.cached_property
-    def signature(self) -> Hashable:
-        """What a sample's tensors look like."""
-        return tuple((t.shape[1:], t.dtype, t.device) for t in self.tensors)
+        # What a sample's tensors look like.
+        self.signature = tuple((t.shape[1:], t.dtype, t.device) for t in self.tensors)
 
     def select(self, samples: Sequence[int]) -> list[Tensor]:
         """Copies, in one layout whatever the batch's is."""

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from ..graph.nodes import aten
+
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 
 
 @contextlib.contextmanager
@@ -27,8 +30,11 @@ class _FusedAttention(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        is_attention = func is torch.nn.functional.scaled_dot_product_attention
-        return (_fused if is_attention else func)(*args, **kwargs or {})
+        if func is not torch.nn.functional.multi_head_attention_forward:
+            return (_fused if func is _ATTENTION else func)(*args, **kwargs or {})
+        # A mode does not see the calls that a function makes.
+        with mock.patch.object(torch.nn.functional, _ATTENTION.__name__, _fused):
+            return func(*args, **kwargs or {})
 
 
 def _fused(
@@ -43,9 +49,8 @@ def _fused(
     enable_gqa: bool = False,
 ) -> Tensor:
     if not query.is_meta or query.ndim != 4 or query.dtype == torch.float64:
-        return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+        settings = attn_mask, dropout_p, is_causal
+        return _ATTENTION(query, key, value, *settings, scale=scale, enable_gqa=enable_gqa)
     if attn_mask is None and query.dtype != torch.float32 and query.size(3) == value.size(3):
         flash = aten._scaled_dot_product_flash_attention
         return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]

@@ -1,6 +1,7 @@
 """The operator that runs matmuls with a wide result, and what reads them, a tile at a time."""
 
 import base64
+import contextlib
 import functools
 import json
 import math
@@ -14,6 +15,8 @@ from .. import _torch, config
 from ..config import constants_for
 from ..graph.strides import aligned
 from ..graph.values import example_sizes
+from ..liveness.dry_run import trace_allocations
+from ..liveness.lifetimes import Profile
 from ..ops.formulas import Arguments
 from ..ops.registry import MULTIPLICATIONS, SCRATCH
 from ..ops.rounding import round_before_ties
@@ -63,6 +66,10 @@ class TileProgram(NamedTuple):
         """Whether each tile adds to all of the tail's result, or makes a part of it."""
         return tail.sums_rows != self.by_classes
 
+    def itemsize(self, temporaries: int | None = None) -> int:
+        """The bytes for each element of a tile."""
+        return sum(kind.dtype.itemsize for kind in self.buffers) + (temporaries or self.temporaries)
+
     def text(self) -> str:
         # Inductor's C++ wrapper does not escape a string.
         return base64.b64encode(json.dumps(self).encode()).decode()
@@ -83,6 +90,19 @@ def _uncompiled_body(program: TileProgram) -> _Body:
     return functools.partial(forward, None)
 
 
+class _Overrun(Exception):
+    """A body's code takes more than was planned, so its loop starts again with shorter tiles."""
+
+
+# The `temporaries` of those bodies, as a dry run has found them.
+_found: dict[TileProgram, int] = {}
+
+
+def _allocated_by(code: Any, inputs: Sequence[Any]) -> int:
+    (profile := Profile()).settle(trace_allocations(code, inputs))
+    return profile.peak()
+
+
 @functools.cache
 def _compiled_body(program: TileProgram) -> _Body:
     """It is compiled when it first runs, for tiles of any length."""
@@ -100,9 +120,12 @@ def _compiled_body(program: TileProgram) -> _Body:
         known = variants.setdefault(tuple(map(_form, args, varying)), [])
         code = next((code for code in known if code.accepts(args[0].shape)), None)
         if code is None:
-            body = _uncompiled_body(program)
-            code = _torch.inductor.compile_writing(body, args, varying, round_before_ties)
-            known.append(code)
+            body, hooks = _uncompiled_body(program), (round_before_ties, _allocated_by)
+            known.append(code := _torch.inductor.compile_writing(body, args, varying, *hooks))
+            taken = round(code.nbytes / (rows * classes))
+            if taken > _found.get(program, program.temporaries):
+                _found[program] = taken
+                raise _Overrun
         return code.run(*args)
 
     return run
@@ -139,6 +162,7 @@ def _in_tiles(
     """
     loop = TileProgram.parse(program)
     rows, (length, is_short, _) = len(lefts[0]), _tiling(loop, lefts[0], rights[0])
+    length = max(1, length * loop.itemsize() // loop.itemsize(_found.get(loop)))
     widths = [right.size(1) for right in rights]
     made = _empty_results(lefts, rights, factors, program)
     results, totals = made[: len(loop.results)], made[len(loop.results) :]
@@ -209,9 +233,8 @@ def _parts(length: int, count: int) -> list[slice]:
 def _tiling(loop: TileProgram, left: Tensor, right: Tensor) -> Tiling:
     constants, sizes = constants_for(left.device), example_sizes([left.size(0), right.size(1)])
     length, across = sizes[::-1] if loop.by_classes else sizes
-    itemsizes = sum(kind.dtype.itemsize for kind in loop.buffers) + loop.temporaries
-    per_line = max(1, across) * itemsizes
-    frugal = int(config.TILE_SHARE * length * left.element_size() / itemsizes)
+    per_line = max(1, across) * loop.itemsize()
+    frugal = int(config.TILE_SHARE * length * left.element_size() / loop.itemsize())
     longest = max(frugal, constants.smallest_logits_bytes // 8 // per_line)
     longest = min(longest, config.MOST_TILE_ELEMENTS // max(1, across))
     longest = min(longest, length if loop.by_classes else constants.most_rows)
@@ -261,8 +284,9 @@ def in_tiles() -> Any:
 
     @functools.wraps(_in_tiles)
     def kernel(*args: Any) -> list[Tensor]:
-        with _torch.without_autocast(), torch.no_grad():
-            return _in_tiles(*args)
+        while True:
+            with _torch.without_autocast(), torch.no_grad(), contextlib.suppress(_Overrun):
+                return _in_tiles(*args)
 
     definition = torch.library.custom_op("fxpasses::in_tiles", kernel, mutates_args=())
     definition.register_fake(_empty_results)

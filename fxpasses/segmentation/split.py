@@ -40,14 +40,8 @@ class BoundaryLayout:
         order = dims if is_contiguous else memory_order(self.example)
         self._order = list(CHANNELS_LAST if self._is_relaid else order)
         self._is_permuted = self._order != list(dims)
-
-    @property
-    def is_as_traced(self) -> bool:
-        return not self._is_permuted and is_dense_in(self.example, self._order)
-
-    @property
-    def shape(self) -> list[Any]:
-        return [1 if dim in self._expanded else self.example.size(dim) for dim in self._order]
+        self.is_as_traced = not self._is_permuted and is_contiguous
+        self.shape = [1 if dim in self._expanded else self.example.size(dim) for dim in self._order]
 
     def send(self, build: Builder, node: Node) -> Node:
         for dim in self._expanded:

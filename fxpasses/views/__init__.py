@@ -26,15 +26,7 @@ class ViewMode(EagerMode):
     def __init__(self) -> None:
         super().__init__()
         self.copies = Copies()
-        self._records: list[GraphReport] = []
-
-    @contextlib.contextmanager
-    def reporting_to(self, record: GraphReport) -> Iterator[None]:
-        self._records.append(record)
-        try:
-            yield
-        finally:
-            self._records.pop()
+        self.records: list[GraphReport] = []  # One for each open block.
 
     def call(self, op: Any, args: Any, kwargs: Any) -> Any:
         if self.copies:
@@ -62,9 +54,9 @@ class ViewMode(EagerMode):
         self.copies.add(base, copy, source)
         reason = f"copied: {describe_layout(base)} forbid {wanted}"
         remark = Remark("ContiguousBeforeView", True, reason, source, "", "")
-        if remark not in self._records[0].remarks:
+        if remark not in self.records[0].remarks:
             log.info("%s: %s", source, reason)
-        for record in self._records:
+        for record in self.records:
             if remark not in record.remarks:
                 record.remarks.append(remark)
         return op(copy, *rest)
@@ -98,6 +90,7 @@ def safe_views() -> Iterator[Report]:
             # By default autograd rebuilds a view from its strides, which a copy's would mislead.
             stack.enter_context(_torch.replaying_views(True))
             mode = stack.enter_context(ViewMode())
-        stack.enter_context(mode.reporting_to(record))
+        mode.records.append(record)
+        stack.callback(mode.records.pop)
         yield Report([record])
         mode.copies.check_for_unseen_writes()

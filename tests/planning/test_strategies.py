@@ -11,14 +11,7 @@ from fxpasses.planning.strategies import Strategy
 from fxpasses.runtime.budget.manager import BudgetManager
 from fxpasses.transforms import STRATEGIES
 
-from ..backend.test_budget import (  # noqa: F401 (a fixture)
-    Deep,
-    assert_close,
-    least_of,
-    measured,
-    rows,
-    small_segments,
-)
+from ..backend.test_budget import Deep, assert_close, least_of, measured, rows, small_segments  # noqa: F401 (a fixture)
 
 
 @pytest.fixture

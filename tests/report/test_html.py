@@ -58,7 +58,7 @@ def test_a_real_report(show, in_notebook):
     assert "160.0 KiB → 36.0 KiB" in page.inner_text("#totals")
     assert page.locator("#chart polyline").count() == 2
     peaks = page.locator("#chart .peak").all_text_contents()
-    assert [text.split()[:2] for text in peaks] == [["stock", "peak"], ["fxpasses", "peak"]]
+    assert [text.split()[:2] for text in peaks] == [["Inductor", "peak"], ["fxpasses", "peak"]]
     assert page.locator("#modules .bars").count() > 0
 
     page.click("#diffs summary:has-text('PruneSavedInputs')")

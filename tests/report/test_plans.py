@@ -56,7 +56,15 @@ def test_a_model_on_the_meta_device_is_sized_with_fused_attention():
     assert report.saved_bytes_after < report.peak_bytes_after
 
 
-def test_an_ample_budget_repeats_nothing():
+def test_torchs_own_attention_layer_is_sized_with_fused_attention_too():
+    with torch.device("meta"):
+        layer = nn.TransformerEncoderLayer(256, 4, 512, batch_first=True).bfloat16()
+        x = torch.empty(2, 32768, 256).bfloat16()
+    scores = 2 * 4 * 32768**2 * x.itemsize
+    assert fxpasses.explain(lambda x: layer(x).sum(), (x,)).peak_bytes_before < scores / 10
+
+
+def test_an_ample_budget_recomputes_nothing():
     with torch.device("meta"):
         blocks = [
             nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)) for _ in "abc"

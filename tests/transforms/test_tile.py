@@ -306,3 +306,19 @@ def test_heads_as_transformers_and_peft_write_them(name, device):
     torch.testing.assert_close(outputs(compiled), outputs(model), rtol=1e-3, atol=1e-3)
     assert remarks(backend.report, NAME)
     assert backend.report.peak_bytes_after < 1.75 * 4 * ids.numel() * CLASSES
+
+
+@pytest.mark.inductor
+def test_tiles_shrink_where_the_bodys_code_takes_more_than_was_planned(device):
+    """Inductor stores three tensors of this body that the model takes to be fused."""
+
+    def loss(rows, columns, scale, bias):
+        signs = 2 * torch.eye(len(rows)) - 1
+        return -F.logsigmoid(signs * (rows @ columns.T * scale + bias)).mean()
+
+    args = [torch.randn(shape, requires_grad=True) for shape in ((1024, 8), (1024, 8), (), ())]
+    backend = fxpasses.Backend(memory_budget="min")
+    compiled = torch.compile(loss, backend=backend)
+    assert_same_step(compiled, loss, args)
+    assert remarks(backend.report, NAME)
+    assert memory(lambda: compiled(*args), device).peak <= backend.report.peak_bytes_after

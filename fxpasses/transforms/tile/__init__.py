@@ -1,8 +1,8 @@
 """Running wide matmuls, and what reads their results, a tile of rows at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from ... import _torch, config
 from ...graph.builder import UnknownLength
@@ -14,29 +14,28 @@ from ...plan import SegmentPlan
 from ...planning.split_graph import SplitGraph
 from ...planning.strategies import Strategy
 from ..tags import remove_waits
+from .early import take_gradients_early
 from .outline import outline
 from .regions import Refusal
 from .restate import restated
-
-# It may change a copy of the graph before its loops are made. False gives that copy up.
-Preparation = Callable[[Graph, list[Node]], bool]
 
 
 def tiled(
     graph_module: GraphModule,
     heads: list[Node],
-    preparations: Sequence[Preparation],
     decline: Callable[[Node, str, Node | None], None] = lambda head, reason, cause: None,
     *,
     is_compiled: bool,
+    is_joint: bool = False,
 ) -> list[GraphModule]:
-    """A copy for each preparation. A head that cannot be tiled is taken out of `heads`."""
+    """Tiled copies to choose from. A head that cannot be tiled is taken out of `heads`."""
 
     def attempts() -> Iterator[GraphModule]:
-        for prepare in preparations:
+        for is_early in (True, False) if is_joint else (False,):
             trial, names = _torch.graphs.copy_graph_module(graph_module), {n.name for n in heads}
             starts = restated(trial.graph, [n for n in trial.graph.nodes if n.name in names])
-            if prepare(trial.graph, starts):
+            remove_waits(trial.graph)  # Each would split a loop in two.
+            if not is_early or take_gradients_early(trial.graph, starts):
                 outline(trial.graph, starts, is_compiled=is_compiled)
                 yield trial
 
@@ -61,7 +60,7 @@ class Tile(Strategy):
 
     def forward(self, half: GraphModule, graph: SplitGraph, plan: SegmentPlan) -> GraphModule:
         heads = list(filter(_starts_wide_rows, half.graph.nodes))
-        for each in tiled(half, heads, [_without_waits], is_compiled=graph.is_compiled):
+        for each in tiled(half, heads, is_compiled=graph.is_compiled):
             each.recompile()
             return each
         return half
@@ -82,8 +81,3 @@ def _starts_wide_rows(node: Node) -> bool:
         return False
     # A weight's gradient has a transposed left factor, and must exist whole.
     return example_sizes(value_of(factors_of(node)[0]).stride())[-1] == 1
-
-
-def _without_waits(graph: Graph, heads: list[Node]) -> bool:
-    remove_waits(graph)  # Each would split a loop in two.
-    return True

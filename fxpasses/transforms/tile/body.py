@@ -33,13 +33,13 @@ class Body:
     def __init__(
         self, loop: Loop, regions: Regions, *, by_classes: bool, fuses: bool = True
     ) -> None:
-        self._loop, self._regions, self._graph = loop, regions, Graph()
+        self._loop, self._regions, self.graph = loop, regions, Graph()
         self.by_classes, self._fuses = by_classes, fuses
         self._own = regions.thresholds if by_classes else regions.thresholds | regions.maxima
         self.heads = sorted(loop.heads)
-        self._blocks = {n: self._graph.placeholder(f"logits{i}") for i, n in enumerate(self.heads)}
+        self._blocks = {n: self.graph.placeholder(f"logits{i}") for i, n in enumerate(self.heads)}
         self._values: dict[Hashable, Node] = {}
-        self._inputs: dict[Node, Input] = {}
+        self.inputs: list[Input] = []
         # Whether each class can be done without the others.
         self.is_elementwise = not loop.results
         self.buffers = [self._columns(head) for head in self.heads]
@@ -47,14 +47,6 @@ class Body:
         self.buffer_of: dict[Node, int] = {}  # By tail.
         values = [self._member(node) for node in loop.results]
         self._write(values, self._fill_buffers())
-
-    @property
-    def inputs(self) -> list[Input]:
-        return list(self._inputs.values())
-
-    @property
-    def source(self) -> str:
-        return self._graph.python_code("self").src.strip()
 
     def temporaries(self, inputs: Sequence[torch.Tensor]) -> int:
         """The bytes that it will allocate for each element of the logits."""
@@ -65,12 +57,12 @@ class Body:
                 for group in (self.buffers, self.results)
             )
             examples = iter([*buffers, *inputs, *results])
-            for node in self._graph.nodes:
+            for node in self.graph.nodes:
                 if node.op == "placeholder":
                     node.meta["val"] = next(examples)
                 elif node.op == "call_function":
                     refresh_value(node)
-        live = estimate_forward(self._graph, fuses=self._fuses)
+        live = estimate_forward(self.graph, fuses=self._fuses)
         return round(live.peak / elements_of(self.heads[0]))
 
     def _fill_buffers(self) -> dict[int, Node]:
@@ -86,7 +78,7 @@ class Body:
         return filled
 
     def _write(self, values: list[Node], filled: dict[int, Node]) -> None:
-        graph, buffers = self._graph, list(self._blocks.values())
+        graph, buffers = self.graph, list(self._blocks.values())
         for index in range(len(buffers), len(self.buffers)):
             with graph.inserting_after(buffers[-1]):
                 buffers.append(graph.placeholder(f"gradient{index}"))
@@ -100,9 +92,9 @@ class Body:
         graph.output(())
 
     def _placeholder(self, name: str) -> Node:
-        others = inputs_of(self._graph)
-        with self._graph.inserting_after(others[-1]):
-            return self._graph.placeholder(f"{name}{len(others)}")
+        others = inputs_of(self.graph)
+        with self.graph.inserting_after(others[-1]):
+            return self.graph.placeholder(f"{name}{len(others)}")
 
     def _columns(self, node: Node) -> Columns:
         width = whole(node, self._regions.members[node].layout).width
@@ -153,12 +145,11 @@ class Body:
         return all(map(self._is_spread, wide))
 
     def _input(self, given: Input) -> Node:
-        node = self._placeholder("given")
-        self._inputs[node] = given
-        return node
+        self.inputs.append(given)
+        return self._placeholder("given")
 
     def _computed(self, use: Use, found: Reading) -> Node:
-        node, call = use.node, self._graph.call_function
+        node, call = use.node, self.graph.call_function
         operands = {each.node: self._value(each) for each in found.uses}
         values, op = list(operands.values()), node.target
         match found.work:
@@ -181,7 +172,7 @@ class Body:
         return call(op.overloadpacket if lengths else op, args, kwargs)  # type: ignore[union-attr, arg-type]
 
     def _spread(self, value: Node, use: Use) -> Node:
-        call, blocks = self._graph.call_function, list(self._blocks.values())
+        call, blocks = self.graph.call_function, list(self._blocks.values())
         head, width = self._width(use.width, use.node)
         columns = width if head is None else call(aten.sym_size.int, (blocks[head], 1))
         rows = call(aten.sym_size.int, (blocks[0], 0))

@@ -73,8 +73,9 @@ def _call(loop: Loop, body: Body, is_compiled: bool) -> Node:
     build = Builder(min([*loop.results, *loop.tails]), origin=body.heads[-1])
     tails = [Tail(body.buffer_of[n], t.sums_rows, t.is_transposed) for n, t in loop.tails.items()]
     inputs = [_input(build, given, body.heads[0]) for given in body.inputs]
+    source = body.graph.python_code("self").src.strip()
     program = TileProgram(
-        *(body.source, tuple(body.buffers), tuple(body.results), tuple(tails)),
+        *(source, tuple(body.buffers), tuple(body.results), tuple(tails)),
         temporaries=body.temporaries([value_of(node) for node in inputs]),
         by_classes=body.by_classes,
         is_compiled=is_compiled,

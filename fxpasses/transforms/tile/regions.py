@@ -12,15 +12,7 @@ from ...graph.joint import is_tangent
 from ...graph.nodes import arguments, aten, data_operands
 from ...graph.storage import is_view, view_root
 from ...graph.strides import is_dense_in
-from ...graph.values import (
-    are_equal,
-    example_sizes,
-    has_shape,
-    shape_of,
-    tensor_of,
-    tensors_in,
-    value_of,
-)
+from ...graph.values import are_equal, example_sizes, has_shape, shape_of, tensors_in, value_of
 from ...ops.axes import Layout, Reading, Use, possible_layouts, reading, whole
 from ...ops.rounding import is_sensitive, pointwise_ancestors, statistics
 from .restate import restate_reduction
@@ -162,7 +154,7 @@ class Regions:
         if not heads:
             return False  # It needs only what earlier loops have returned.
         # Several results leave a loop one by one.
-        is_wide = self.is_wide(width) or bool(wide and tensor_of(node) is None)
+        is_wide = self.is_wide(width) or bool(wide and isinstance(value_of(node), tuple | list))
         self._admit(node, Member(layout, stage, heads, is_wide))
         if wide and not self.members[node].is_wide:
             self._loop(stage, heads).results.append(node)
