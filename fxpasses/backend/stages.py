@@ -15,7 +15,7 @@ from ..passes.infra import Context, Observer, Pipeline
 from ..passes.infra.context import Stage
 from ..passes.required.repeat_within_budget import RepeatWithinBudget
 from ..planning.ownership import Halves, Stock
-from ..transforms.tags import keep_saved
+from ..transforms.tags import require
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Stages:
         # With no backend around the graph, AOTAutograd refuses a second derivative by these alone.
         for node in context.joint(joint).trained if context.compiler == "unknown" else ():
             if node in context.weights(joint) and node.name in stock.saved:
-                keep_saved(node)
+                require(node, "must_be_in_backward", after=inputs_of(joint.graph)[-1])
         forward, backward = split(self.partitioner or _torch.min_cut_partition, joint)
         with_backward = functools.partial(self._context, "split", num_forward_outputs=num_outputs)
         forward = self._run(forward, with_backward(backward=backward))

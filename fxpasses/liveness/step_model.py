@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..graph.values import value_of
 from ..plan import Choice, Schedule, SegmentCosts
 from .calls import Call
-from .lifetimes import END, Lifetime, totals_of
+from .lifetimes import END, Lifetime, Profile, totals_of
 from .segment_chain import Option
 from .simulator import Segments, simulate
 
@@ -97,7 +97,10 @@ class StepModel:
                 continue
             forward = option.lean_forward or call.chain.options[index].forward
             profile = option.held if place != peak else forward if is_forward else option.backward
+            reruns = place == peak and choice.drops_input and not is_forward
+            rerun = call.chain.options[index - 1].rerun if reruns else None
             with call.chain.symbols.assuming(call.sizes):
+                profile = max(profile, rerun.profile, key=Profile.peak) if rerun else profile
                 lives = profile.at_peak()
             size = self.costs[place].input_bytes if place == peak or not choice.drops_input else 0
             inputs = call.chain.droppable_nodes(index)[:1] if size else ()
@@ -162,7 +165,9 @@ class StepModel:
                 if key not in outputs and key not in is_saved:
                     outputs[key] = call, node, start + maker + 1
             start += len(call.choices)
-        yield from () if self.assumptions.adds_to_those else weights.values()
+        new = () if self.assumptions.adds_to_those else weights.values()
+        self.gradient_bytes = sum(each.nbytes for _, each in new)
+        yield from new
         for key, (call, node, since) in outputs.items():
             yield life(call, node, self._of_output(key, node, since, is_saved.get(key)), "saved")
 

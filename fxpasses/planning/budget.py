@@ -73,7 +73,7 @@ def refusal(model: StepModel, least: Schedule, budget: Budget) -> str:
         f"needs at least memory_budget={least.peak} ({format_bytes(least.peak)}). At that peak:"
     ]
     lines += [f"{format_bytes(size):>12}  {text}" for text, size in shares_of_peak(model, least)]
-    if any(call.alive for call in model.calls):
+    if any(size for call in model.calls for size, _ in list(call.alive.values())):
         lines.append("No plan shrinks eager code. TORCH_LOGS=graph_breaks tells why it is eager.")
     return "\n".join(lines)
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..graph.builder import Builder, erase_unused, reroute
 from ..graph.joint import is_to_be_recomputed
 from ..graph.meta import PRIVATE_COPY, WHY_SAVED
-from ..graph.nodes import ancestors, aten, calls_of, inputs_of, is_collective
+from ..graph.nodes import ancestors, aten, calls_of, is_collective
 from ..graph.values import tensor_of, value_of
 from ..planning.partition import Partition
 
@@ -28,11 +28,6 @@ def tag_for_partitioner(partition: Partition) -> None:
         save_private_copy(node, readers)
     for node, first in partition.waits.items():
         _make_wait(node, first)
-
-
-def keep_saved(node: Node) -> None:
-    """Have an input saved though backward does not read it."""
-    _require(node, "must_be_in_backward", after=inputs_of(node.graph)[-1])
 
 
 def tag_recomputed(node: Node) -> None:
@@ -78,10 +73,10 @@ def _save(node: Node, is_needed_by_forward: bool) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     if not is_needed_by_forward:
         # The partitioner heeds a tag only on what forward needs.
-        _require(node, "must_be_in_forward", after=node)
+        require(node, "must_be_in_forward", after=node)
 
 
-def _require(node: Node, half: str, after: Node) -> None:
+def require(node: Node, half: str, after: Node) -> None:
     """The partitioner keeps every assertion, and gives its half what it needs."""
     with node.graph.inserting_after(after):
         check = node.graph.call_function(aten._assert_tensor_metadata.default, (node,))

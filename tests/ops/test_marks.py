@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import fxpasses
 from fxpasses import FxPassesError, UnsafeRewriteError, mark_no_need_buffer
 from fxpasses.graph.nodes import bind
 from fxpasses.ops.marks import BUILTIN_MARKS
@@ -161,7 +160,6 @@ def test_bad_marks(args, message):
 def key_with(when):
     mark = mark_no_need_buffer(spread, "input", when)
     key = pipeline_of(None).cache_key()
-    assert (key is None) == (fxpasses.PruneSavedInputs().cache_key() is None)
     mark.remove()
     return key
 

@@ -97,6 +97,7 @@ def test_it_holds_over_a_backward_that_retains_the_graph_and_the_next(first):
             assert peak_of(lambda b=budget: step(within(b, model)), x.device.type) <= budget
         except fxpasses.MemoryBudgetError as refused:
             assert "retain_graph" in str(refused)
+            assert "eager code" not in str(refused)
             refusals, more = refusals + 1, refused.least_bytes
             model.zero_grad()
             assert peak_of(lambda b=more: step(within(b, model)), x.device.type) <= more

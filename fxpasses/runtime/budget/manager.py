@@ -138,7 +138,9 @@ class BudgetManager:
             return
         if within(model.costs, self.budget, certain.retains) is None:
             gc.collect()  # Compiling leaves cycles, which hold the first step's outputs.
-        self._plan(certain)
+        # Another backward will follow one that retains the graph, so leave room for it if possible.
+        left = certain.earlier_gradients + model.gradient_bytes * certain.retains
+        self._plan(replace(certain, earlier_gradients=left), certain)
 
     def _plan(self, *alternatives: Assumptions) -> Schedule:
         """By the first of these under which the step fits."""
