@@ -11,7 +11,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxpasses
 from benchmarks.measure import memory
-from fxpasses import config
 from fxpasses.config import CPU
 from fxpasses.liveness.estimate import estimate
 from fxpasses.liveness.graph_pair import GraphPair
@@ -109,23 +108,6 @@ def two_graphs():
     return nn.ModuleList([first, second]), loss
 
 
-def real_peak(model, loss, backend, device):
-    compiled = torch.compile(loss, backend=backend)
-    compiled().backward()
-    model.zero_grad()
-    return memory(compiled, device).peak
-
-
-@pytest.mark.inductor
-@pytest.mark.parametrize("make", [mlp, slow(language_head), slow(two_graphs)])
-def test_the_estimates_are_the_allocators_peaks(make, device):
-    (model, loss), backend = make(), fxpasses.Backend()
-    stock, ours = (real_peak(model, loss, each, device) for each in ("inductor", backend))
-    assert ours <= stock
-    assert backend.report.peak_bytes_before == pytest.approx(stock, rel=0.05)
-    assert backend.report.peak_bytes_after == pytest.approx(ours, rel=0.05)
-
-
 def through_frozen(generator, discriminator, *shape):
     generator, noise = nn.Sequential(*generator), torch.randn(shape)
     discriminator = nn.Sequential(*discriminator).requires_grad_(False)
@@ -136,6 +118,32 @@ def gan_with_instance_norms():
     up = nn.Conv2d(3, 32, 3, 1, 1), nn.InstanceNorm2d(32), nn.ReLU(), nn.Conv2d(32, 3, 3, 1, 1)
     down = nn.Conv2d(3, 32, 4, 2, 1), nn.InstanceNorm2d(32), nn.LeakyReLU(), nn.Conv2d(32, 1, 4)
     return through_frozen(up, down, 8, 3, 64, 64)
+
+
+def classes_in_the_middle():
+    head, x = nn.Linear(256, 8000, bias=False), torch.randn(8, 256, 256, requires_grad=True)
+    labels = torch.randint(8000, (8, 256))
+    return head, lambda: F.cross_entropy(head(x).transpose(1, 2), labels)
+
+
+def real_peak(model, loss, backend, device):
+    compiled = torch.compile(loss, backend=backend)
+    compiled().backward()
+    model.zero_grad()
+    return memory(compiled, device).peak
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize(
+    "make",
+    [mlp, gan_with_instance_norms, *map(slow, (language_head, two_graphs, classes_in_the_middle))],
+)
+def test_the_estimates_are_the_allocators_peaks(make, device):
+    (model, loss), backend = make(), fxpasses.Backend()
+    stock, ours = (real_peak(model, loss, each, device) for each in ("inductor", backend))
+    assert ours <= stock
+    assert backend.report.peak_bytes_before == pytest.approx(stock, rel=0.05)
+    assert backend.report.peak_bytes_after == pytest.approx(ours, rel=0.05)
 
 
 def gan_with_a_pixel_shuffle():
@@ -156,9 +164,9 @@ def outer_product():
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("make", [gan_with_instance_norms, slow(gan_with_a_pixel_shuffle)])
-def test_a_generator_behind_a_frozen_discriminator(make, device):
-    (model, loss), backend = make(), fxpasses.Backend()
+@pytest.mark.slow
+def test_a_generator_with_a_pixel_shuffle(device):
+    (model, loss), backend = gan_with_a_pixel_shuffle(), fxpasses.Backend()
     peak = real_peak(model, loss, backend, device)
     assert backend.report.peak_bytes_after == pytest.approx(peak, rel=0.05)
 
@@ -168,7 +176,7 @@ def test_a_transposed_outer_product_is_planned_without_its_code(device):
     model, loss = outer_product()
     planned = fxpasses.explain(loss, (), memory_budget="min").peak_bytes_after
     peak = real_peak(model, loss, fxpasses.Backend(memory_budget="min"), device)
-    assert planned == pytest.approx(peak * (1 + config.MARGIN_OF_MODEL), rel=0.05)
+    assert planned == pytest.approx(peak, rel=0.05)
 
 
 @pytest.mark.inductor

@@ -12,6 +12,7 @@ from ...graph.storage import is_view, readers_of
 from ...graph.strides import is_dense_in, memory_order
 from ...graph.values import elements_of, nbytes, tensor_of, tensors_in, value_of
 from ...ops import registry
+from ...ops.rounding import pointwise_ancestors
 
 
 class Kind(enum.Enum):
@@ -95,17 +96,21 @@ def _reads_in_step(node: Node, kind: Kind, operand: Node, iterations: int) -> bo
         return not call["start"] and call["step"] == 1
     copied = tensor_of(operand.args[0]) if operand.target is aten.clone.default else None
     closes_gaps = copied is not None and not is_dense_in(copied, memory_order(copied))
-    # Inductor skips a copy that no reshape needs. Any other loop that transposes moves elements.
-    is_reshaped = any(user in registry.RESHAPES for user in node.users)
-    if node in registry.POINTWISE and (is_reshaped or node.target is not aten.clone.default):
-        source, result = value_of(operand), value_of(node)
-        if source.ndim == result.ndim and is_dense_in(source, memory_order(source)):
-            return is_dense_in(source, memory_order(result)) and elements_of(operand) == iterations
+    if _transposes(node) and any(user in registry.RESHAPES for user in node.users):
+        # It has to move the elements, unless it undoes a copy that Inductor has skipped.
+        return any(map(_transposes, pointwise_ancestors(node)))
     if kind is Kind.VIEW or kind is Kind.STORED_VIEW:
         stays = node in registry.KEEPING_ORDER and not (node in registry.RESHAPES and closes_gaps)
     else:
         stays = node not in registry.MOVING and node.target is not aten.cat.default
     return stays and elements_of(operand) == iterations
+
+
+def _transposes(node: Node) -> bool:
+    source = tensor_of(node.args[0]) if node.target is aten.clone.default else None
+    if source is None or not is_dense_in(source, memory_order(source)):
+        return False
+    return not is_dense_in(source, memory_order(value_of(node)))
 
 
 def _parts(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, tuple[int, int]]]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ...graph.builder import Builder
+from ...graph.meta import TRACED_COPY
 from ...graph.nodes import aten, calls_of
 from ...graph.strides import describe_layout, forbids_view
 from ...graph.values import tensor_of
@@ -43,7 +44,7 @@ class ContiguousBeforeView(Pass):
         tracing.refuse_overlapping_writes(graph_module)
         graph, is_outermost = graph_module.graph, graph_module is context.root
         restored = is_outermost and escaping.restore_layouts(graph, context, self.remark)
-        copies = tracing.traced_copies(graph)
+        copies = {n: n.meta[TRACED_COPY] for n in graph.nodes if tracing.is_traced_copy(n)}
         for node, copy in copies.items():
             self.remark(node, copy.reason, source=copy.source)
         pinned = _pin_operands(graph_module, context.compiler, self.remark)

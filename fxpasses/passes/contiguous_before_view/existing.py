@@ -97,7 +97,7 @@ class _Aliases:
     def copy_hazard(self, view: Node, base: Node) -> str | None:
         """Why copying `base` at `view` could lose a write, or None if it cannot."""
         copied = self._family([view], cut={view, base})
-        if base in copied or self._writes(copied):
+        if base in copied or any(self._writers[node] for node in copied):
             return "the view is written to"
         originals = self._family([base], cut={view, base})
         is_input = not originals.isdisjoint(self._inputs)
@@ -105,7 +105,7 @@ class _Aliases:
             # The caller may pass aliases of one tensor as several inputs.
             originals = self._family([base, *self._inputs], cut={view, base}) - copied
         end = max((user for node in copied for user in data_users(node)), default=view)
-        if any(view < writer <= end for writer in self._writes(originals)):
+        if any(view < writer <= end for node in originals for writer in self._writers[node]):
             return "its base is written to while the view is in use"
         if _is_returned(copied) and (is_input or _is_returned(originals)):
             return "the view is returned, and the caller can reach its base"
@@ -114,9 +114,6 @@ class _Aliases:
     def _family(self, seeds: list[Node], cut: set[Node]) -> set[Node]:
         """Everything that may alias a seed, were the two nodes of `cut` not linked."""
         return {*reachable(seeds, lambda node: (n for n in self._links[node] if {node, n} != cut))}
-
-    def _writes(self, family: Iterable[Node]) -> list[Node]:
-        return [writer for node in family for writer in self._writers[node]]
 
 
 def _is_returned(family: Iterable[Node]) -> bool:

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from ... import _torch
 from ...errors import UnsafeRewriteError
 from ...graph.describe import running_source, source_of
 from ...graph.meta import TRACED_COPY
-from ...graph.nodes import aten, calls_of
+from ...graph.nodes import aten
 from ...graph.strides import FALLIBLE_VIEWS, describe_layout, forbidden_view, may_overlap
 
 
@@ -27,14 +27,10 @@ def is_traced_copy(node: Node) -> bool:
     return TRACED_COPY in node.meta and node.target is aten.clone.default
 
 
-def traced_copies(graph: Graph) -> dict[Node, TracedCopy]:
-    clones = calls_of(graph, aten.clone.default)
-    return {node: node.meta[TRACED_COPY] for node in clones if is_traced_copy(node)}
-
-
 def refuse_overlapping_writes(graph_module: GraphModule) -> None:
     """Functionalization sums the writes to overlapping elements, which no user means."""
-    for node, copy in traced_copies(graph_module.graph).items():
+    for node in filter(is_traced_copy, graph_module.graph.nodes):
+        copy = node.meta[TRACED_COPY]
         if copy.was_written is not None and copy.was_written():
             raise UnsafeRewriteError(
                 f"{copy.source}: this view needs a copy, its base has overlapping elements (as "
