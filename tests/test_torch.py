@@ -51,10 +51,20 @@ def test_an_old_torch_is_refused():
 
 
 @pytest.mark.parametrize(
-    "name", ["AsyncCompile", "empty_strided_cpu", "reinterpret_tensor", "call"]
+    ("fields", "name"),
+    [
+        ({"constants": {}}, "source_code"),
+        ({"source_code": "call = print"}, "constants"),
+        ({"source_code": "run = print", "constants": {}}, "call"),
+        (
+            {
+                "source_code": "from torch._C._dynamo.guards import _empty_strided_cpu as allocate",
+                "constants": {},
+            },
+            "allocate",
+        ),
+    ],
 )
-def test_a_name_that_generated_code_has_lost_is_named(name):
-    names = {"AsyncCompile", "empty_strided_cpu", "reinterpret_tensor", "call"} - {name}
-    code = SimpleNamespace(source_code=" = ".join([*names, "None"]), constants={})
-    with pytest.raises(fxpasses.FxPassesError, match=f"needs `{name}` in the code that Inductor"):
-        _torch.wrapper.without_kernels(code, None)
+def test_generated_code_that_has_changed_its_names_is_refused_by_name(fields, name):
+    with pytest.raises(fxpasses.FxPassesError, match=f"needs .*`{name}`"):
+        _torch.wrapper.without_kernels(SimpleNamespace(**fields), None)

@@ -38,9 +38,6 @@ def without_kernels(code: Any, fake_mode: Any) -> Callable[[list[Any]], Any] | N
         elif isinstance(statement, ast.Assign):
             names |= {ast.unparse(target): _Kernel() for target in statement.targets}
     exec(compile(module, "<wrapper>", "exec"), names)
-    # Under other names, Inductor's own kernels and allocators would run on fake tensors.
-    for name in ("AsyncCompile", "empty_strided_cpu", "reinterpret_tensor"):
-        _required(names, name)
     constants = (_required(vars(code), "constants") or {}).items()
     names |= {name: fake_mode.from_tensor(value, static_shapes=True) for name, value in constants}
     for name in list(names):
@@ -49,6 +46,9 @@ def without_kernels(code: Any, fake_mode: Any) -> Callable[[list[Any]], Any] | N
         elif name.startswith("empty_strided_") and name != "empty_strided_p2p":
             names[name] = functools.partial(_allocate, name.split("_")[2])
     names["reinterpret_tensor"], names["copy_if_misaligned"] = _reinterpret, lambda tensor: tensor
+    for name, value in names.items():  # One that is left would run on fake tensors' memory.
+        if getattr(value, "__module__", None) == "torch._C._dynamo.guards":
+            raise missing(f"generated code without the helper `{name}`")
     return _required(names, "call")
 
 
