@@ -51,6 +51,11 @@ class StepModel:
         """As if no forward had run yet."""
         return tuple(costs._replace(chosen=None) for costs in self.costs)
 
+    def gradient_bytes(self) -> int:
+        """Of the weights' gradients that backward allocates."""
+        sizes = {w: c.sized.nbytes[port.node] for c in self.calls for w, port in c.weights.items()}
+        return 0 if self.assumptions.adds_to_those else sum(sizes.values())
+
     def adopt(self, schedule: Schedule) -> None:
         for place, (call, index) in enumerate(self.places):
             call.choices[index] = schedule.choices[place]
@@ -165,9 +170,7 @@ class StepModel:
                 if key not in outputs and key not in is_saved:
                     outputs[key] = call, node, start + maker + 1
             start += len(call.choices)
-        new = () if self.assumptions.adds_to_those else weights.values()
-        self.gradient_bytes = sum(each.nbytes for _, each in new)
-        yield from new
+        yield from () if self.assumptions.adds_to_those else weights.values()
         for key, (call, node, since) in outputs.items():
             yield life(call, node, self._of_output(key, node, since, is_saved.get(key)), "saved")
 

@@ -97,9 +97,10 @@ class Lowering:
 
     def in_new_layout(self, node: Node) -> Buffer:
         if node not in self._relaid:
-            traits, count, _ = traits_of(node), len(self.kernels), self.stored(node)
-            as_traced = set(map(self.stored, self._relaid))  # It can overwrite only their like.
+            traits, count = traits_of(node), len(self.kernels)
+            self.stored(node)
             for kernel in self.kernels[count:]:
+                as_traced = set(map(self.stored, self._relaid))  # It can overwrite only their like.
                 kernel.reads = {b: step and b in as_traced for b, step in kernel.reads.items()}
             self._relaid[node] = Buffer(node, traits.nbytes, traits.elements, is_pooled=True)
             reads = dict.fromkeys(self._expression(node).reads, False)

@@ -139,13 +139,13 @@ class BudgetManager:
         if within(model.costs, self.budget, certain.retains) is None:
             gc.collect()  # Compiling leaves cycles, which hold the first step's outputs.
         # Another backward will follow one that retains the graph, so leave room for it if possible.
-        left = certain.earlier_gradients + model.gradient_bytes * certain.retains
+        left = certain.earlier_gradients + (model.gradient_bytes() if certain.retains else 0)
         self._plan(replace(certain, earlier_gradients=left), certain)
 
     def _plan(self, *alternatives: Assumptions) -> Schedule:
         """By the first of these under which the step fits."""
         calls, refused = [entry.call for entry in self._entries], []
-        for assumptions in alternatives:
+        for assumptions in dict.fromkeys(alternatives):
             model, schedule = _solved(calls, assumptions, self.budget)
             if self.budget == "min" or schedule.peak <= self.budget:
                 self._follow(model, schedule)
