@@ -5,6 +5,7 @@ from .backend.stages import decompositions, partition
 from .errors import FxPassesError, MemoryBudgetError, UnsafeRewriteError
 from .explain import explain
 from .exported import apply
+from .integrations import prepare
 from .ops.custom import register_operator
 from .ops.marks import mark_no_need_buffer
 from .passes import ContiguousBeforeView, Pass, PruneSavedInputs, UnsafeView, default_passes
@@ -32,6 +33,7 @@ __all__ = [
     "mark_no_need_buffer",
     "partition",
     "per_sample_grads",
+    "prepare",
     "register_operator",
     "safe_views",
 ]

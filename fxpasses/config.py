@@ -69,6 +69,13 @@ class DeviceConstants:
     # Whether one seed gives the same numbers in any kernel. Triton's depend on the kernel's shape.
     draws_alike_twice: bool = True
 
+    # `"auto"` plans for this share of the free memory. The allocator's gaps take the rest.
+    usable_share: float = 0.7
+    # It also leaves this much to workspaces, and to code that is yet to be compiled and loaded.
+    reserved_bytes: int = 128 * MIB
+    # Another library's loop over classes is still fast with tiles that have this many.
+    fewest_tile_classes: int = 256
+
     # Inductor stores an expression that has more operations or reads than these.
     most_inlined_operations: int = 50
     most_inlined_reads: int = 12
@@ -91,6 +98,9 @@ GPU: DeviceConstants = DeviceConstants(
     smallest_segment_bytes=32 * MIB,
     packs_masks_as_drawn=False,
     draws_alike_twice=False,
+    usable_share=0.85,
+    reserved_bytes=256 * MIB,
+    fewest_tile_classes=8192,
     most_inlined_operations=30,
     most_inlined_reads=8,
     stores_transcendentals=False,
@@ -162,6 +172,17 @@ LONGEST_GROUP: int = 8  # Of inputs in a row that are recomputed from one that i
 GRAIN: float = 1 / 256  # Partial schedules that hold within this share of each other count as one.
 MOST_CAPS: int = 12  # Searches, for a backward that retains the graph.
 POINTS_OF_A_CURVE: int = 8  # Searches, for a report's tradeoffs.
+
+# --- `"auto"` and `prepare`
+
+# Lengths change, so a step that is compiled at a shorter one is planned as if it were this long.
+PLANNED_LENGTH: int = 1024
+# A loss function that has been compiled this often reads state that keeps changing.
+MOST_COMPILES_OF_A_LOSS: int = 3
+# An optimizer that is not known is taken to keep as many tensors for each weight as Adam does.
+USUAL_OPTIMIZER_TENSORS: int = 2
+# A cross-entropy holds its log-probabilities, their gradient and that of the logits, in float32.
+TENSORS_OF_A_LOSS: int = 3
 
 # --- Tiles
 

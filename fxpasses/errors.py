@@ -1,5 +1,7 @@
 """The errors that fxpasses raises."""
 
+import torch
+
 
 class FxPassesError(Exception):
     """Bad input, or a pass that failed."""
@@ -10,8 +12,15 @@ class UnsafeRewriteError(FxPassesError):
 
 
 class MemoryBudgetError(FxPassesError):
-    """The step does not fit its `memory_budget`. With `least_bytes` it would."""
+    """The step does not fit its `memory_budget`. With `least_bytes` it would.
 
-    def __init__(self, message: str, least_bytes: int = 0) -> None:
+    So would about `largest_batch` rows of this length. That is 0 if none would, or none is known.
+    """
+
+    def __init__(self, message: str, least_bytes: int = 0, largest_batch: int = 0) -> None:
         super().__init__(message)
-        self.least_bytes = least_bytes
+        self.least_bytes, self.largest_batch = least_bytes, largest_batch
+
+
+class OutOfMemoryError(MemoryBudgetError, torch.OutOfMemoryError):
+    """Under `"auto"`. Tools that look for a batch size catch it as they catch PyTorch's own."""

@@ -26,6 +26,7 @@ from .planning.solver import lowest, within
 from .report.data import GraphReport
 from .report.recording.journal import Journal
 from .report.report import Report
+from .runtime.budget.auto import AutoBudget
 from .runtime.meta_device import meta_as_gpu
 from .runtime.rollback import rolled_back
 from .scoped import collecting_rarely
@@ -108,8 +109,12 @@ class _Tracer:
 
     def graphs(self) -> list[GraphReport]:
         if self._step is not None and self._budget is not None:
-            self._step.adopt(within(self._step.costs, self._budget) or lowest(self._step.costs))
-            self._journal.was_planned(self._step, self._budget)
+            budget = self._budget
+            if budget == "auto":
+                (auto := AutoBudget(self._step.calls[0].chain.device)).measure()
+                budget, _ = auto.limits(self._step)
+            self._step.adopt(within(self._step.costs, budget) or lowest(self._step.costs))
+            self._journal.was_planned(self._step, budget)
         return self._journal.graphs()
 
     def _planned(self, graph_module: GraphModule, chain: SegmentChain, args: Sequence[Any]) -> Any:

@@ -5,7 +5,7 @@ Each name in `SYMBOLS` is an attribute of this package.
 
 from typing import Any
 
-from . import dynamo, graphs, inductor, operators, partitioner, sizes, state, tracing, wrapper
+from . import dynamo, fsdp, graphs, inductor, operators, partitioner, sizes, state, tracing, wrapper
 from .symbols import SYMBOLS, load
 
 

@@ -78,6 +78,16 @@ def recompiling_freely() -> contextlib.AbstractContextManager[None]:
     return config.patch(recompile_limit=limit)
 
 
+def up_to_first_break(code: CodeType, *, may_compile: bool) -> None:
+    """For the next call of a compiled function: all that its first graph leaves out runs eagerly.
+
+    Without `may_compile`, so does a call that no earlier graph serves.
+    """
+    actions = load("FrameAction")
+    own = actions.DEFAULT if may_compile else actions.RUN_ONLY
+    load("set_frame_strategy")(code, load("FrameExecStrategy")(own, actions.SKIP))
+
+
 def graph_break(explanation: str) -> None:
     """From a fake kernel: make Dynamo run the operator outside its graph."""
     load("unimplemented")(gb_type="fxpasses", context="", explanation=explanation, hints=[])

@@ -133,6 +133,20 @@ def generating(half: GraphModule, *, is_backward: bool = False) -> Iterator[None
         yield
 
 
+def summing_any_length() -> contextlib.AbstractContextManager[Any]:
+    """C++ sums in a cascade only past a length, and guards on that. This takes it for any."""
+    kernel = load("CppKernel")
+    usual = kernel.need_use_acc_helper
+
+    def cascades(self: Any, kind: str, dtype: torch.dtype, *others: Any) -> bool:
+        lengths = self.call_ranges[self.reduction_depth :]
+        varies = any(getattr(length, "free_symbols", None) for length in lengths)
+        is_sum = kind == "sum" and dtype == torch.float32
+        return (varies and is_sum) or usual(self, kind, dtype, *others)
+
+    return mock.patch.object(kernel, "need_use_acc_helper", cascades)
+
+
 def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """While a half is being compiled: a way to compile other variants of it, now or in a step."""
     context = copy.copy(load("TracingContext").get())

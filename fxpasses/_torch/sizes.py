@@ -5,7 +5,7 @@ import contextvars
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -85,3 +85,20 @@ def symbolic_size(size: Any, symbols: list[Node], arithmetic: Callable[..., Any]
         return functools.reduce(functools.partial(arithmetic, op), operands)
 
     return build(expression(size))
+
+
+def assuming_at_least(length: int, sizes: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
+    """Have the largest symbols count as `length` or more, as far as their ranges allow.
+
+    They are doubled, so that what divides them still does.
+    """
+    backed = (s.node for s in sizes if isinstance(s, torch.SymInt) and not depends_on_data(s))
+    nodes = {node.expr: node for node in backed if node.expr.is_Symbol}
+    values = {symbol: int(node.hint) for symbol, node in nodes.items()}
+    largest = max(values.values(), default=length)
+    growing = [symbol for symbol, value in values.items() if 2 * value > largest]
+    while growing and max(map(values.__getitem__, growing)) < length:
+        if any(2 * values[s] > (_bound(nodes[s].shape_env, s) or math.inf) for s in growing):
+            break
+        values |= {symbol: 2 * values[symbol] for symbol in growing}
+    return assuming(values)

@@ -81,7 +81,35 @@ def remove_hooks(module: torch.nn.Module, packages: tuple[str, ...]) -> None:
                 del hooks[key]
 
 
+def without_compile_wrapper(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
 def uncompiled(model: Any) -> Any:
     """`model` without the `torch.compile` that may already wrap it."""
-    model = getattr(model, "_orig_mod", model)
+    model = without_compile_wrapper(model)
     return model._call_impl if getattr(model, "_compiled_call_impl", None) else model
+
+
+def call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    """What runs the module's hooks and its `forward`."""
+    return module._call_impl
+
+
+def compiled_call_of(module: torch.nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    """In the slot that `Module.compile` fills. No state dict, copy or pickle has it."""
+    module._compiled_call_impl = call
+
+
+def in_custom_function() -> bool:
+    """Whether an `autograd.Function`'s forward is running. That stops forward-mode AD too."""
+    modes = (
+        torch.is_grad_enabled(),
+        torch._C._is_fwd_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+    )
+    return not any(modes)

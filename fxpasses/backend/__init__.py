@@ -1,15 +1,20 @@
 """The `torch.compile` backend. A graph goes from here to `compilation`, and through `stages`."""
 
+import contextlib
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
-from .. import _torch
+from .. import _torch, config
+from ..graph.nodes import inputs_of
+from ..graph.values import tensors_in
 from ..passes import pipeline_of
 from ..passes.infra import Observer, PassLike
 from ..planning.budget import parse_budget
+from ..progress import progress
 from ..report.recording.journal import Journal
 from ..report.report import Report
 from ..runtime.budget.eager_code import around_compiled_call
@@ -25,7 +30,8 @@ class Backend:
     """Runs `passes` on each graph and hands the result to `compiler`.
 
     `compiler="eager"` makes the same graphs and runs them without generating code.
-    `memory_budget` bounds what a step allocates: bytes, a size such as `"8GB"`, or `"min"`.
+    `memory_budget` bounds what a step allocates: bytes, a size such as `"8GB"`, `"min"`, or
+    `"auto"`.
     """
 
     __name__ = "fxpasses"
@@ -61,7 +67,7 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        with _torch.dynamo.with_own_errors():
+        with _torch.dynamo.with_own_errors(), self._compiling(graph_module):
             given, options = budget_among(options, self._budget)
             budget = parse_budget(given)
             self._settings = inductor_settings(mode, options)
@@ -80,6 +86,9 @@ class Backend:
             self._journal.add(record, recorder)
         return compiled
 
+    def _compiling(self, graph_module: GraphModule) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def fxpasses_call_context(self, options: Mapping[str, Any] | None) -> Callable[[], Any] | None:
         """What Dynamo is to enter around each compiled call, if these options have a budget."""
         budget, _ = budget_among(options, self._budget)
@@ -90,6 +99,24 @@ class Backend:
         """Release CUDA graphs, as stock Inductor does. `torch.compiler.reset` calls this."""
         if self._settings is not None:
             _torch.InductorOptions(None, self._settings, None).reset()
+
+
+class TrainingBackend(Backend):
+    """For `prepare`, whose graphs serve every length that an epoch may bring."""
+
+    def __init__(self, compiler: str, budget: float | str | None) -> None:
+        super().__init__(None, compiler, memory_budget=budget)
+        self._only_logs = True
+
+    @contextlib.contextmanager
+    def _compiling(self, graph_module: GraphModule) -> Iterator[None]:
+        shapes = (tensor.shape for tensor in tensors_in(inputs_of(graph_module.graph)))
+        with (
+            _torch.sizes.assuming_at_least(config.PLANNED_LENGTH, itertools.chain(*shapes)),
+            _torch.inductor.summing_any_length(),
+            progress("fxpasses is compiling the training step"),
+        ):
+            yield
 
 
 def __getattr__(name: str) -> Backend:

@@ -19,10 +19,10 @@ from ..files import check_writable
 from ..passes import default_passes, pipeline_of
 from ..passes.infra import Pipeline, name_of
 from ..planning.budget import parse_budget
+from ..progress import progress
 from ..report.data import GraphReport
 from ..report.report import renderer_for
 from . import archive
-from .progress import progress
 
 TRUST = "Loading a .pt2 file can run code in it, as with torch.export.load. Use files you trust."
 INTERRUPTED = 130

@@ -33,6 +33,10 @@ class Call:
         self.is_hooked = _torch.state.has_saved_tensor_hooks()
         given = [(args[index], port) for index, port in chain.inputs.items()]
         self.weights = {id(arg): port for arg, port in given if arg.requires_grad and arg.is_leaf}
+        self._leaves = {id(arg): weakref.ref(arg) for arg, _ in given if id(arg) in self.weights}
+        self.had_gradients = self.with_gradients()  # When forward ran.
+        batch = (arg for arg, port in given if arg.ndim and not _torch.dynamo.is_weight(port.node))
+        self.rows = next((arg.size(0) for arg in batch if id(arg) not in self.parameters), 0)
         made = ((arg, port) for arg, port in given if id(arg) not in self.weights)
         self.inputs = [(_identity(arg), port, arg.requires_grad) for arg, port in made]
         self.outputs: dict[int, Hashable] = {index: object() for index in chain.outputs}
@@ -47,6 +51,12 @@ class Call:
     def has_backward(self) -> bool:
         return any(options.names for options in self.chain.options)
 
+    def with_gradients(self) -> set[int]:
+        """The weights that have a `.grad` now, to which a plain backward adds in place."""
+        return {
+            key for key, ref in self._leaves.items() if getattr(ref(), "grad", None) is not None
+        }
+
     def returned(self, results: Mapping[int, Any]) -> None:
         """By index. One that is not given counts as held through all of backward."""
         self.outputs |= {i: _identity(results[i]) for i in self.outputs if i in results}
@@ -56,7 +66,8 @@ class EagerCall(Call):
     """Eager code between a step's graphs, as a segment with a single option.
 
     Its forward is counted as it runs. Its backward is estimated as what it holds then, the
-    gradients of its weights, and two gradients as large as its largest tensor that takes one.
+    gradients of its weights, and two gradients as large as its largest tensor that takes one. The
+    backward of an `autograd.Function` is also taken to need what its forward did.
     """
 
     is_eager = True
@@ -65,7 +76,12 @@ class EagerCall(Call):
         super().__init__(_empty_chain(), ())
         self.is_hooked = False  # What hooks let go of is seen to be freed.
         self._held = self._peak = self._largest = 0
+        self._in_function = self._before_function = 0  # The most that one has added, and to what.
         self._gradients: dict[Any, int] = {}
+
+    def expect(self, nbytes: int) -> None:
+        """An operator is about to allocate so much."""
+        self._peak = max(self._peak, self._held + nbytes)
 
     def count(self, made: torch.Tensor, trained: Sequence[torch.Tensor], line: str) -> None:
         """`trained` are the operands that take a gradient."""
@@ -77,11 +93,16 @@ class EagerCall(Call):
         weakref.finalize(storage, self._free, key).atexit = False
         self._held += size
         self._peak = max(self._peak, self._held)
+        if _torch.state.in_custom_function():
+            self._in_function = max(self._in_function, self._held - self._before_function)
+        else:
+            self._before_function = self._held
         if trained and (made.is_floating_point() or made.is_complex()):
             self._largest = max(self._largest, size)
         for leaf in (t for each in trained for t in _torch.state.with_base(each) if t.is_leaf):
             name: Any = id(leaf)  # It stands where a graph has a node.
             self._gradients[name] = allocated(leaf.nbytes, leaf.device)
+            self._leaves[name] = weakref.ref(leaf)
             self.weights[name] = Port(name, -1, END, 0)
 
     @property
@@ -100,11 +121,19 @@ class EagerCall(Call):
 
     @property
     def _backward(self) -> int:
-        seen = self._held + 2 * self._largest + sum(self._gradients.values())
+        seen = self._held + self._in_function + 2 * self._largest + sum(self._gradients.values())
         return seen + int(config.MARGIN_OF_MODEL * seen)
 
     def _free(self, key: Hashable) -> None:
         self._held -= self.alive.pop(key)[0]
+
+
+class ExpectedCall(EagerCall):
+    """Code that will run unwatched after the graphs, and is thought to take so many bytes."""
+
+    def __init__(self, nbytes: int) -> None:
+        super().__init__()
+        self._peak = self._in_function = nbytes
 
 
 @functools.cache

@@ -84,6 +84,7 @@ class Port(NamedTuple):
     saver: int  # The first that saves it, or `END`.
     reader: int  # The last that reads it.
     trains: bool = True
+    first_reader: int = 0
 
 
 class Sized(NamedTuple):
@@ -136,7 +137,9 @@ class SegmentChain:
 
     def _port(self, node: Node, maker: int) -> Port:
         saver, reader = min(self._savers[node], default=END), max([maker, *self._readers[node]])
-        return Port(node, maker, saver, reader, requires_grad(node))
+        return Port(
+            node, maker, saver, reader, requires_grad(node), min(self._readers[node], default=0)
+        )
 
     def _droppable(self, index: int) -> dict[int, list[int]]:
         rerun, found = self.options[index - 1].rerun if index else None, {}

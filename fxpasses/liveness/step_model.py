@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from .. import _torch
 from ..graph.values import value_of
 from ..plan import Choice, Schedule, SegmentCosts
 from .calls import Call
@@ -24,7 +25,8 @@ class Assumptions:
     is_certain: bool = False  # Backward has started, so what no graph saved is the caller's.
     retains: bool = False  # With `retain_graph`, backward frees nothing that was saved.
     earlier_gradients: int = 0  # The bytes that such a backward has left.
-    adds_to_those: bool = False  # Whether the weights' gradients then take no more.
+    accumulates: bool = True  # Whether it adds to `.grad`, which takes no more if that exists.
+    reuses_freed: bool = False  # Whether a `.grad` that was cleared since forward leaves its room.
 
 
 class StepModel:
@@ -36,8 +38,11 @@ class StepModel:
     def __init__(self, calls: Sequence[Call], assumptions: Assumptions | None = None) -> None:
         self.calls, self.assumptions = calls, assumptions or Assumptions()
         self.places = [(call, i) for call in calls for i in range(len(call.choices))]
-        self._lives = list(self._lifetimes())
+        self._groups = _torch.fsdp.groups()
+        self._existing = {w for call in calls for w in self._with_gradients(call)}
+        self._lives = [*self._lifetimes(), *self._weights_gradients()]
         amounts = [(life.nbytes, life.turns) for _, life in self._lives]
+        amounts += self._sharding_buffers()
         amounts.append((self.assumptions.earlier_gradients, range(END)))
         totals = totals_of(amounts, 2 * len(self.places))
         self.costs = tuple(map(self._costs, self.places, totals, reversed(totals)))
@@ -54,7 +59,10 @@ class StepModel:
     def gradient_bytes(self) -> int:
         """Of the weights' gradients that backward allocates."""
         sizes = {w: c.sized.nbytes[port.node] for c in self.calls for w, port in c.weights.items()}
-        return 0 if self.assumptions.adds_to_those else sum(sizes.values())
+        groups = {self._groups[w] for w in sizes if w in self._groups and self._groups[w].reduces}
+        new = (size for w, size in sizes.items() if w not in self._existing)
+        kept = sum(new) - sum(size for w, size in sizes.items() if self._groups.get(w) in groups)
+        return max(0, kept) + sum(group.new_shard_bytes for group in groups)
 
     def adopt(self, schedule: Schedule) -> None:
         for place, (call, index) in enumerate(self.places):
@@ -139,14 +147,13 @@ class StepModel:
     def _lifetimes(self) -> Iterator[tuple[Call, Lifetime]]:
         start, eagers = 0, {key for call in self.calls for key in list(call.alive)}
         outputs: dict[Hashable, tuple[Call, Node, int]] = {}  # With the segment after its maker.
-        weights: dict[int, tuple[Call, Lifetime]] = {}
         is_saved: dict[Hashable, bool] = {}  # For each input.
 
         def life(call: Call, node: Node, turns: range, kind: Any) -> tuple[Call, Lifetime]:
             return call, Lifetime(node, call.sized.nbytes[node], turns, kind)
 
         for call in self.calls:
-            for node, maker, saver, reader, trains in call.chain.made.values():
+            for node, maker, saver, reader, trains, _ in call.chain.made.values():
                 since = start + maker + 1  # The maker's own profile has it too.
                 if trains:
                     yield life(call, node, self._gradient(since, start + reader), "gradient")
@@ -154,10 +161,7 @@ class StepModel:
                     kept = self._saved(since, max(since, start + saver))
                     passing = range(since, start + reader + 1)
                     yield life(call, node, kept if saver < END else passing, "saved")
-            for weight, port in call.weights.items():
-                turns = self._gradient(0, start + port.reader)
-                weights[weight] = life(call, port.node, turns, "gradient")
-            for key, (node, _, saver, reader, _), trains in call.inputs:
+            for key, (node, _, saver, reader, *_), trains in call.inputs:
                 since = outputs[key][2] if key in outputs else start
                 is_new = not (key in outputs or key in eagers or key in is_saved)
                 if trains:
@@ -170,9 +174,44 @@ class StepModel:
                 if key not in outputs and key not in is_saved:
                     outputs[key] = call, node, start + maker + 1
             start += len(call.choices)
-        yield from () if self.assumptions.adds_to_those else weights.values()
         for key, (call, node, since) in outputs.items():
             yield life(call, node, self._of_output(key, node, since, is_saved.get(key)), "saved")
+
+    def _with_gradients(self, call: Call) -> set[int]:
+        freed = call.had_gradients if self.assumptions.reuses_freed else ()
+        return call.with_gradients().union(freed) if self.assumptions.accumulates else set()
+
+    def _weights_gradients(self) -> Iterator[tuple[Call, Lifetime]]:
+        """One stays to the end, unless it is added to a `.grad` or FSDP reduces it to a shard."""
+        firsts: dict[Hashable, int] = {}  # The first reader of each weight, and of each group.
+        lasts: dict[int, tuple[Call, Node, int]] = {}
+        start = 0
+        for call in self.calls:
+            for weight, port in call.weights.items():
+                for key in (weight, self._groups.get(weight)):
+                    firsts[key] = min(firsts.get(key, END), start + port.first_reader)
+                lasts[weight] = call, port.node, start + port.reader
+            start += len(call.choices)
+        for weight, (call, node, last) in lasts.items():
+            group = self._groups.get(weight)
+            until = firsts[group] if group and group.reduces else 0
+            until = firsts[weight] if weight in self._existing else until
+            turns = self._gradient(until, last)
+            yield call, Lifetime(node, call.sized.nbytes[node], turns, "gradient")
+
+    def _sharding_buffers(self) -> Iterator[tuple[int, range]]:
+        """What FSDP allocates in its hooks, between the graphs."""
+        places = [(i, call) for i, (call, index) in enumerate(self.places) if not index]
+        found = {self._groups[p]: i for i, c in places for p in c.parameters & self._groups.keys()}
+        if not found:
+            return
+        # A group is gathered through a buffer while the one before is in use, and so for gradients.
+        gathered = max(group.gathered_bytes for group in found)
+        reduced = max(group.reduced_bytes * group.reduces for group in found)
+        yield 3 * gathered, range(END)
+        yield reduced, range(len(self.places), END)
+        for group, place in found.items():
+            yield group.new_shard_bytes * group.reduces, range(self._back(place), END)
 
     def _of_output(self, key: Hashable, node: Node, since: int, is_saved: bool | None) -> range:
         """`is_saved` is None if no later graph reads it."""

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from fractions import Fraction
 from typing import Literal
 
-from ..errors import FxPassesError
+from ..errors import FxPassesError, MemoryBudgetError, OutOfMemoryError
 from ..graph.describe import dtype_name, source_of
 from ..graph.values import example_sizes, tensors_in
 from ..liveness.calls import Call
@@ -16,9 +16,9 @@ from ..liveness.lifetimes import Lifetime
 from ..liveness.step_model import StepModel
 from ..plan import Schedule
 
-Budget = int | Literal["min"]
+Budget = int | Literal["min", "auto"]
 
-FORMS = 'give bytes, a size such as "8GB", "7.5 GiB" or "512mb", or "min"'
+FORMS = 'give bytes, a size such as "8GB", "7.5 GiB" or "512mb", "min" or "auto"'
 SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+)(e[+]?\d{1,2})?\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
 MOST_SHARES = 6  # Rows that tell what is alive at a peak.
 # No step trains in so few bytes, but a card has so many gigabytes.
@@ -32,8 +32,8 @@ def parse_budget(value: object) -> Budget | None:
     size: Fraction | None = None
     if isinstance(value, str):
         text = unicodedata.normalize("NFKC", value).strip().strip("\ufeff").strip().lower()
-        if text == "min":
-            return "min"
+        if text in ("min", "auto"):
+            return "min" if text == "min" else "auto"
         if re.search(r"\d,\d", text):
             raise FxPassesError(
                 f"memory_budget {value!r} has a comma, which could mark decimals or thousands; "
@@ -63,19 +63,31 @@ def format_bytes(count: int) -> str:
     return f"{count} B"
 
 
-def refusal(model: StepModel, least: Schedule, budget: Budget) -> str:
+def refusal(model: StepModel, least: Schedule, budget: Budget, limit: int) -> MemoryBudgetError:
     earlier = sum(not call.is_eager for call in model.calls) - 1
     waiting = f", with {earlier} earlier call(s) that wait for backward," if earlier > 0 else ""
     if model.assumptions.retains or model.assumptions.earlier_gradients:
         waiting = ", with a backward that has retain_graph=True,"
+    start = f"memory_budget={limit} ({format_bytes(limit)}) cannot be met:"
+    if budget == "auto":
+        start = f'The device would run out of memory. "auto" finds {format_bytes(limit)} free, and'
     lines = [
-        f"memory_budget={budget} ({format_bytes(int(budget))}) cannot be met: this step{waiting} "
-        f"needs at least memory_budget={least.peak} ({format_bytes(least.peak)}). At that peak:"
+        f"{start} this step{waiting} needs at least memory_budget={least.peak} "
+        f"({format_bytes(least.peak)}). At that peak:"
     ]
     lines += [f"{format_bytes(size):>12}  {text}" for text, size in shares_of_peak(model, least)]
     if any(size for call in model.calls for size, _ in list(call.alive.values())):
         lines.append("No plan shrinks eager code. TORCH_LOGS=graph_breaks tells why it is eager.")
-    return "\n".join(lines)
+    rows = next((call.rows for call in model.calls if call.rows), 0)
+    # All but the weights' gradients is taken to grow with the batch.
+    fixed = min(model.gradient_bytes(), least.peak - 1)
+    fitting = max(0, rows * (limit - fixed) // (least.peak - fixed))
+    if fitting:
+        lines.append(f"The batch has {rows} rows. About {fitting} of this length would fit.")
+    elif rows:
+        lines.append(f"The batch has {rows} row(s). Even one of this length is unlikely to fit.")
+    kind = OutOfMemoryError if budget == "auto" else MemoryBudgetError
+    return kind("\n".join(lines), least.peak, fitting)
 
 
 def shares_of_peak(model: StepModel, schedule: Schedule) -> list[tuple[str, int]]:

@@ -23,7 +23,8 @@ _Partial = tuple[int, tuple[int, int], Any]
 
 
 def within(segments: Segments, budget: Budget, retains: bool = False) -> Schedule | None:
-    return fastest(segments, lowest(segments, retains).peak if budget == "min" else budget, retains)
+    limit = budget if isinstance(budget, int) else lowest(segments, retains).peak
+    return fastest(segments, limit, retains)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -137,7 +137,7 @@ def _step_plan(model: StepModel, chosen: Schedule, budget: Budget) -> StepPlan:
             counts.update([*option.labels, *["with the input recomputed"] * choice.drops_input])
     used = ", ".join(f"{count} {label}" for label, count in counts.items())
     return StepPlan(
-        limit=max(1, chosen.peak) if budget == "min" else budget,
+        limit=max(1, budget if isinstance(budget, int) else chosen.peak),
         chosen=tradeoff(chosen),
         tradeoffs=tuple(sorted({*map(tradeoff, (*ways, chosen))}, key=dataclasses.astuple)),
         means=f"Of {len(segments)} segment(s): {used or 'none recomputes more than it must'}.",

@@ -14,6 +14,7 @@ from ...liveness.segment_chain import SegmentChain
 from ...planning.budget import Budget
 from ...scoped import setting
 from ..chain import size_listener
+from .auto import stepped_optimizers
 from .eager_code import between_eager_code
 from .manager import BudgetManager, OnPlan, manager_for, waiting_parameters
 from .segment_state import upcoming
@@ -68,6 +69,7 @@ def _count_optimizer_steps() -> None:
 
     @torch.compiler.disable
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        stepped_optimizers.add(optimizer)
         if read := waiting_parameters():
             weights = (weight for group in optimizer.param_groups for weight in group["params"])
             stepped = [each for each in weights if id(each) in read and each.grad is not None]

@@ -15,15 +15,16 @@ from ...ops.dispatch import EagerMode, plain_tensors
 from ...planning.budget import Budget
 from ...scoped import setting
 from .manager import BudgetManager, manager_for
+from .result_sizes import bytes_of_results
 
 
 class _Watcher(EagerMode):
-    """Graphs that wait for backward make room as eager code grows, for as long as they can.
+    """Graphs that wait for backward make room before each operator allocates, while they can.
 
     A refusal waits for the end of the user's line, so that it can tell what all of it takes.
     """
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: Budget) -> None:
         super().__init__()
         self.scope, self.is_paused = object(), False
         self._budget = budget
@@ -41,13 +42,18 @@ class _Watcher(EagerMode):
         line = running_source()
         if self._over is not None and self._over[0] != line:
             self.refuse_if_over()
+        for device, nbytes in bytes_of_results(op, args, kwargs).items():
+            self._call_on(device).expect(nbytes)
+            self._make_room(device, line)
         result = op(*args, **kwargs)
         operands = plain_tensors((args, kwargs))
         given = {id(operand.untyped_storage()) for operand in operands}
-        trained = [each for each in operands if each.requires_grad and torch.is_grad_enabled()]
+        is_recorded = torch.is_grad_enabled() or _torch.state.in_custom_function()
+        trained = [each for each in operands if each.requires_grad and is_recorded]
         for tensor in plain_tensors(result):
             if id(tensor.untyped_storage()) not in given and not tensor.is_meta:
-                self._count(tensor, trained, line)
+                self._call_on(tensor.device).count(tensor, trained, line)
+                self._make_room(tensor.device, line)
         return result
 
     def refuse_if_over(self) -> None:
@@ -68,23 +74,27 @@ class _Watcher(EagerMode):
             if any(call.is_eager and call.has_backward for call in manager.waiting(self.scope)):
                 manager.plan(may_hope=False)
 
-    def _count(self, tensor: torch.Tensor, trained: list[torch.Tensor], line: str) -> None:
-        device, manager = tensor.device, manager_for(self._budget, tensor.device)
+    def _call_on(self, device: torch.device) -> EagerCall:
         if device not in self._calls:
             self._calls[device], self._planned_up_to[device] = EagerCall(), 0
-            self._managers.add(manager)
+            self._managers.add(manager := manager_for(self._budget, device))
             manager.add_eager(self._calls[device], self.scope)
+        return self._calls[device]
+
+    def _make_room(self, device: torch.device, line: str) -> None:
         call = self._calls[device]
-        call.count(tensor, trained, line)
         if call.need <= self._planned_up_to[device] or self._over is not None:
             return
+        manager = manager_for(self._budget, device)
         if any(each.has_backward for each in manager.waiting(self.scope)):
             try:
                 schedule = manager.plan()
             except MemoryBudgetError:
+                if self._budget == "auto":  # There the memory is really gone.
+                    raise
                 self._over = line, device
             else:
-                room = self._budget - max(schedule.forward[-1], schedule.backward[-1])
+                room = int(manager.limit) - max(schedule.forward[-1], schedule.backward[-1])
                 self._planned_up_to[device] = call.need + room
 
 
@@ -95,7 +105,8 @@ _watcher = contextvars.ContextVar[_Watcher | None]("fxpasses_eager_code", defaul
 def around_compiled_call(budget: Budget | None) -> Iterator[None]:
     """Past its limit of recompiles Dynamo would run everything eagerly, so that is lifted."""
     with _torch.dynamo.recompiling_freely():
-        if not isinstance(budget, int) or _watcher.get() is not None or not torch.is_grad_enabled():
+        is_counted = _watcher.get() is None and torch.is_grad_enabled()
+        if budget is None or budget == "min" or not is_counted:
             yield
             return
         with setting(_watcher, watcher := _Watcher(budget)), watcher:

@@ -16,7 +16,7 @@ import torch
 
 from ... import _torch
 from ...errors import MemoryBudgetError
-from ...liveness.calls import Call
+from ...liveness.calls import Call, ExpectedCall
 from ...liveness.lifetimes import allocated
 from ...liveness.simulator import simulate
 from ...liveness.step_model import Assumptions, StepModel
@@ -24,6 +24,7 @@ from ...ops.dispatch import is_plain
 from ...plan import Schedule
 from ...planning.budget import Budget, refusal
 from ...planning.solver import lowest, within
+from .auto import AutoBudget
 from .segment_state import SegmentState
 
 # It hears of each plan, which the model's calls have just adopted.
@@ -47,7 +48,6 @@ class _Retained:
     """What the backwards that retained the graph have left."""
 
     gradients: list["weakref.ref[torch.UntypedStorage]"] = field(default_factory=list)
-    were_accumulated: bool = False
 
     def nbytes(self) -> int:
         alive = {id(each): each for ref in self.gradients if (each := ref()) is not None}
@@ -55,8 +55,10 @@ class _Retained:
 
 
 class BudgetManager:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, device: torch.device) -> None:
         self.budget = budget
+        self.limit = budget  # What `"auto"` came to for the latest plan.
+        self._auto = AutoBudget(device) if budget == "auto" else None
         # It is held while a graph's forward or a segment's backward runs, on whichever thread.
         self.lock = threading.RLock()
         self._entries: list[_Entry] = []
@@ -86,13 +88,13 @@ class BudgetManager:
             for droppable in call.chain.droppable:
                 earlier = weakref.ref(states[-1]) if states else None
                 states.append(SegmentState(self._run_backward, droppable, earlier))
-            self._entries.append(_Entry(call, scope, [*map(weakref.ref, states)], on_plan))
+            self._add(_Entry(call, scope, [*map(weakref.ref, states)], on_plan))
             return states
 
     def add_eager(self, call: Call, scope: object) -> None:
         with self.lock:
             self.waiting(scope)
-            self._entries.append(_Entry(call, scope))
+            self._add(_Entry(call, scope))
 
     def withdraw(self, call: Call) -> None:
         with self.lock:
@@ -108,6 +110,17 @@ class BudgetManager:
             hopeful = [replace(likely, holds_outputs=False, is_hopeful=True)] if may_hope else []
             return self._plan(likely, *hopeful)
 
+    def leave_room(self, nbytes: int) -> None:
+        """For code that will run unwatched before backward. A guess refuses no step."""
+        with self.lock:
+            if (calls := self.waiting()) and self.budget != "min":
+                self._follow(*self._solved([*calls, ExpectedCall(nbytes)], Assumptions()))
+
+    def _add(self, entry: _Entry) -> None:
+        if self._auto and not self._entries:
+            self._auto.measure()
+        self._entries.append(entry)
+
     def _run_backward(self, state: SegmentState, inputs: list[Any]) -> Any:
         with self.lock:
             if (task := _torch.backward_id()) not in self._backwards:
@@ -122,42 +135,58 @@ class BudgetManager:
             return gradients
 
     def _plan_backward(self, task: int) -> None:
-        calls, accumulates = self.waiting(), _torch.backward_accumulates()
+        calls = self.waiting()
         self._backwards.add(task)
         certain = Assumptions(
             is_certain=True,
             retains=_torch.backward_retains_graph(),
             earlier_gradients=self._retained.nbytes(),
-            adds_to_those=accumulates and self._retained.were_accumulated,
+            accumulates=_torch.backward_accumulates(),
+            reuses_freed=self._auto is not None,
         )
-        self._retained.were_accumulated |= accumulates and certain.retains
         model = StepModel(calls, certain)
-        limit = self._planned_peak if self.budget == "min" else self.budget
+        limit = self.limit if isinstance(self.limit, int) else self._planned_peak
         if simulate(model.costs, model.choices, certain.retains).peak <= limit:
             self._announce(model)
-            return
-        if within(model.costs, self.budget, certain.retains) is None:
-            gc.collect()  # Compiling leaves cycles, which hold the first step's outputs.
-        # Another backward will follow one that retains the graph, so leave room for it if possible.
-        left = certain.earlier_gradients + (model.gradient_bytes() if certain.retains else 0)
-        self._plan(replace(certain, earlier_gradients=left), certain)
+        else:
+            if within(model.costs, self.limit, certain.retains) is None:
+                gc.collect()  # Compiling leaves cycles, which hold the first step's outputs.
+            # Another backward will follow one that retains the graph, so leave room if possible.
+            left = certain.earlier_gradients + (model.gradient_bytes() if certain.retains else 0)
+            self._plan(replace(certain, earlier_gradients=left), certain)
+        if self._auto:
+            self._auto.backward_starts(model, limit)
 
     def _plan(self, *alternatives: Assumptions) -> Schedule:
         """By the first of these under which the step fits."""
         calls, refused = [entry.call for entry in self._entries], []
         for assumptions in dict.fromkeys(alternatives):
-            model, schedule = _solved(calls, assumptions, self.budget)
-            if self.budget == "min" or schedule.peak <= self.budget:
+            model, schedule = self._solved(calls, assumptions)
+            if not isinstance(self.limit, int) or schedule.peak <= self.limit:
                 self._follow(model, schedule)
                 return schedule
             refused.append((model, schedule))
         model, least = refused[0]
-        raise MemoryBudgetError(refusal(model, least, self.budget), least.peak)
+        raise refusal(model, least, self.budget, int(self.limit))
+
+    def _solved(self, calls: list[Call], known: Assumptions) -> tuple[StepModel, Schedule]:
+        """Code may take more than the model said, so it plans until its variants are compiled."""
+        while True:
+            model = StepModel(calls, known)
+            aim, most = self._auto.limits(model) if self._auto else (self.budget, self.budget)
+            fitting = within(model.costs, aim, known.retains)
+            schedule, self.limit = (
+                fitting or lowest(model.costs, known.retains),
+                aim if fitting else most,
+            )
+            choices = iter(schedule.choices)
+            if not sum(call.chain.prepare([next(choices) for _ in call.choices]) for call in calls):
+                return model, schedule
 
     def _follow(self, model: StepModel, schedule: Schedule) -> None:
         states = {entry.call: entry.states for entry in self._entries}
         for place, (call, index, _, choice) in enumerate(model.chosen(schedule)):
-            if not states[call] or (state := states[call][index]()) is None:
+            if not states.get(call) or (state := states[call][index]()) is None:
                 continue
             if index >= call.ran:
                 state.choice, state.is_lean = choice, model.needs_lean(schedule, place)
@@ -170,17 +199,7 @@ class BudgetManager:
     def _announce(self, model: StepModel) -> None:
         on_plan = next((each.on_plan for each in reversed(self._entries) if each.on_plan), None)
         if on_plan is not None:
-            on_plan(model, self.budget)
-
-
-def _solved(calls: list[Call], known: Assumptions, budget: Budget) -> tuple[StepModel, Schedule]:
-    """Code may take more than the model said, so it plans again until its variants are compiled."""
-    while True:
-        model = StepModel(calls, known)
-        schedule = within(model.costs, budget, known.retains) or lowest(model.costs, known.retains)
-        choices = iter(schedule.choices)
-        if not sum(call.chain.prepare([next(choices) for _ in call.choices]) for call in calls):
-            return model, schedule
+            on_plan(model, self.limit)
 
 
 _every_manager: "weakref.WeakSet[BudgetManager]" = weakref.WeakSet()
@@ -195,7 +214,7 @@ def manager_for(budget: Budget, device: torch.device) -> BudgetManager:
         # A checkpoint runs its forward again on autograd's thread for the device.
         if _torch.tracing.in_backward() and key in _last_used:
             return _last_used[key]
-        own[key] = BudgetManager(budget)
+        own[key] = BudgetManager(budget, device)
     _last_used[key] = own[key]
     return own[key]
 

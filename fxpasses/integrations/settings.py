@@ -1,0 +1,84 @@
+"""What `prepare` was asked for, and the scope in which a training step's forward runs."""
+
+import contextlib
+import contextvars
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..backend import TrainingBackend
+from ..backend.options import check_compiler
+from ..planning.budget import Budget, parse_budget
+from ..runtime.budget.auto import upcoming_optimizers
+from ..runtime.budget.eager_code import around_compiled_call
+from ..scoped import setting
+from .pretrained import training_without_cache
+from .trl import narrowing_tiles
+
+in_step = contextvars.ContextVar("fxpasses_in_step", default=False)
+
+
+class Settings:
+    def __init__(self, compiler: str, memory_budget: float | str | None) -> None:
+        check_compiler(compiler)
+        self.compiler, self.budget = compiler, parse_budget(memory_budget)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and vars(self) == vars(other)
+
+    def compiled(self, function: Any) -> tuple[Callable[..., Any], types.CodeType]:
+        """With a code object of its own, so that it shares Dynamo's cache with no other."""
+        code = function.__code__.replace()
+        own = types.FunctionType(
+            code, function.__globals__, None, function.__defaults__, function.__closure__
+        )
+        own.__kwdefaults__ = function.__kwdefaults__
+        return torch.compile(own, backend=_backend(self.compiler, self.budget)), code
+
+    @contextlib.contextmanager
+    def step(
+        self, models: Sequence[torch.nn.Module], batch: object, optimizers: Sequence[Any] = ()
+    ) -> Iterator[None]:
+        """All that allocates inside counts against the budget. `models` are transformers' own."""
+        _mark_sequences(batch)
+        if in_step.get():
+            yield
+            return
+        with (
+            setting(in_step, True),
+            setting(upcoming_optimizers, optimizers),
+            training_without_cache(models),
+            narrowing_tiles(),
+            # Segments already hand their gradients to DDP block by block.
+            _torch.dynamo_config.patch(optimize_ddp=False),
+            around_compiled_call(self.budget),
+        ):
+            yield
+
+
+@functools.cache
+def _backend(compiler: str, budget: Budget | None) -> TrainingBackend:
+    """Dynamo compiles a function again for each backend that it meets it under."""
+    return TrainingBackend(compiler, f"{budget}B" if isinstance(budget, int) else budget)
+
+
+def _mark_sequences(batch: object) -> None:
+    """A batch of tokens or frames is compiled for any length at once. Images wait for a change."""
+    tensors = [each for each in _leaves(batch) if each.ndim and not each.is_nested]
+    if any(t.ndim == 3 or (t.ndim == 2 and not t.is_floating_point()) for t in tensors):
+        for tensor in tensors:
+            if not isinstance(tensor, torch.nn.Parameter):
+                _torch.maybe_mark_dynamic(tensor, list(range(min(2, tensor.ndim))))
+
+
+def _leaves(batch: object) -> Iterator[torch.Tensor]:
+    """A tokenizer's batch is a mapping that pytree does not know."""
+    for leaf in _torch.pytree.tree_leaves(batch):
+        if isinstance(leaf, Mapping):
+            yield from _leaves(list(leaf.values()))
+        elif isinstance(leaf, torch.Tensor):
+            yield leaf

@@ -1,0 +1,51 @@
+"""TRL's own head, which stays eager code and keeps its metrics. Only its tiles get narrower."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..config import constants_for
+from ..errors import FxPassesError
+from ..scoped import overridden
+
+
+def runs_own_head(kwargs: Mapping[str, Any]) -> bool:
+    """Such a call of a model runs its `base_model`, and then that head."""
+    return bool(kwargs.get("fused_lm_head"))
+
+
+def is_trls(function: Callable[..., Any]) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("trl.")
+
+
+def narrowing_tiles() -> contextlib.AbstractContextManager[None]:
+    head = getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None)
+    if head is None:
+        return contextlib.nullcontext()
+    return overridden(head, "apply", _with_narrow_tiles(head))
+
+
+@functools.cache
+def _with_narrow_tiles(head: Any) -> Callable[..., Any]:
+    """TRL's buffer has 32,768 columns whatever the model. A small model's would be its peak."""
+    names, apply = list(inspect.signature(head.forward).parameters)[1:], head.apply
+
+    @torch.compiler.disable
+    def narrowed(*args: Any) -> Any:
+        given = dict(zip(names, args, strict=False))
+        if not given.keys() >= {"weight", "chunk_size"}:
+            raise FxPassesError(
+                f"prepare does not support trl {sys.modules['trl'].__version__}, whose "
+                "ChunkedLogProbFunction takes no weight or no chunk_size; it is tested with 1.20"
+            )
+        classes, width = given["weight"].shape
+        fewest = constants_for(given["weight"].device).fewest_tile_classes
+        given["chunk_size"] = min(given["chunk_size"], classes, max(fewest, width))
+        return apply(*given.values())
+
+    return narrowed

@@ -1,0 +1,66 @@
+"""How much more this process can allocate on a device."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from ...errors import FxPassesError
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIPS = Path("/proc/self/cgroup")
+# By a line's controllers: the folder, the files of the limit and the usage, and the file cache.
+CGROUP_VERSIONS = {
+    "": ("", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        shared = min([psutil.virtual_memory().available, *_left_by_containers()])
+        return min([shared // ranks, *_left_by_rlimits()])
+    if device.type != "cuda":
+        raise FxPassesError(
+            f'memory_budget="auto" cannot tell how much is free on the {device.type} device; '
+            'give a size such as "8GB", or "min"'
+        )
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    capacity = min(free + torch.cuda.memory_reserved(device), allowed)
+    return capacity - torch.cuda.memory_allocated(device)
+
+
+def release_freed(device: torch.device) -> None:
+    """glibc keeps what was freed, and the system counts that as used."""
+    if device.type == "cpu" and psutil.LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def _left_by_rlimits() -> Iterator[int]:
+    if psutil.LINUX:
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield limit - taken
+
+
+def _left_by_containers() -> Iterator[int]:
+    """The limit of any cgroup above this process holds too."""
+    for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers not in CGROUP_VERSIONS:
+            continue
+        root, limit, usage, cache = CGROUP_VERSIONS[controllers]
+        own = Path(path.lstrip("/"))
+        for folder in (CGROUPS / root / each for each in (own, *own.parents)):
+            if (folder / limit).exists() and (
+                most := (folder / limit).read_text().strip()
+            ) != "max":
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield int(most) - int((folder / usage).read_text()) + int(stats.get(cache, 0))
