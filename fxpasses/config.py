@@ -70,7 +70,7 @@ class DeviceConstants:
     draws_alike_twice: bool = True
 
     # `"auto"` plans for this share of the free memory. The allocator's gaps take the rest.
-    usable_share: float = 0.7
+    usable_share: float = 0.85
     # It also leaves this much to workspaces, and to code that is yet to be compiled and loaded.
     reserved_bytes: int = 128 * MIB
     # Another library's loop over classes is still fast with tiles that have this many.
@@ -98,7 +98,6 @@ GPU: DeviceConstants = DeviceConstants(
     smallest_segment_bytes=32 * MIB,
     packs_masks_as_drawn=False,
     draws_alike_twice=False,
-    usable_share=0.85,
     reserved_bytes=256 * MIB,
     fewest_tile_classes=8192,
     most_inlined_operations=30,
@@ -181,6 +180,11 @@ PLANNED_LENGTH: int = 1024
 MOST_COMPILES_OF_A_LOSS: int = 3
 # An optimizer that is not known is taken to keep as many tensors for each weight as Adam does.
 USUAL_OPTIMIZER_TENSORS: int = 2
+# Once a step takes this share of what is free, a CPU's tensors from this size up bypass the heap.
+TIGHT_SHARE: float = 1 / 3
+SMALLEST_MAPPED_BYTES: int = 256 * KIB
+# What CUDA itself takes of a card, beside PyTorch's allocator.
+CUDA_CONTEXT_BYTES: int = 600 * MIB
 # A cross-entropy holds its log-probabilities, their gradient and that of the logits, in float32.
 TENSORS_OF_A_LOSS: int = 3
 

@@ -5,7 +5,7 @@ import contextvars
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ..scoped import setting
 
 # By expression: the values of some symbols, and of what has been worked out from them.
 _assumed: contextvars.ContextVar[dict[Any, int]] = contextvars.ContextVar("fxpasses_sizes")
+_grows = contextvars.ContextVar("fxpasses_grows", default=False)
 
 
 def assuming(values: Mapping[Any, int]) -> contextlib.AbstractContextManager[None]:
@@ -87,7 +88,8 @@ def symbolic_size(size: Any, symbols: list[Node], arithmetic: Callable[..., Any]
     return build(expression(size))
 
 
-def assuming_at_least(length: int, sizes: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def growing_from(length: int, sizes: Iterable[Any]) -> Iterator[None]:
     """Have the largest symbols count as `length` or more, as far as their ranges allow.
 
     They are doubled, so that what divides them still does.
@@ -101,4 +103,10 @@ def assuming_at_least(length: int, sizes: Iterable[Any]) -> contextlib.AbstractC
         if any(2 * values[s] > (_bound(nodes[s].shape_env, s) or math.inf) for s in growing):
             break
         values |= {symbol: 2 * values[symbol] for symbol in growing}
-    return assuming(values)
+    with assuming(values), setting(_grows, True):
+        yield
+
+
+def may_grow(size: Any) -> bool:
+    """Whether the graph is being planned for much larger values of it than the example's."""
+    return _grows.get() and isinstance(size, torch.SymInt) and not size.node.expr.is_number

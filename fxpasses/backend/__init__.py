@@ -1,16 +1,13 @@
 """The `torch.compile` backend. A graph goes from here to `compilation`, and through `stages`."""
 
 import contextlib
-import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
-from .. import _torch, config
-from ..graph.nodes import inputs_of
-from ..graph.values import tensors_in
+from .. import _torch
 from ..passes import pipeline_of
 from ..passes.infra import Observer, PassLike
 from ..planning.budget import parse_budget
@@ -19,7 +16,7 @@ from ..report.recording.journal import Journal
 from ..report.report import Report
 from ..runtime.budget.eager_code import around_compiled_call
 from ..scoped import collecting_rarely
-from .compilation import Compilation
+from .compilation import Compilation, for_any_length
 from .options import budget_among, check_budget_can_hold, check_compiler, inductor_settings
 from .reporting import compile_and_record
 
@@ -110,12 +107,7 @@ class TrainingBackend(Backend):
 
     @contextlib.contextmanager
     def _compiling(self, graph_module: GraphModule) -> Iterator[None]:
-        shapes = (tensor.shape for tensor in tensors_in(inputs_of(graph_module.graph)))
-        with (
-            _torch.sizes.assuming_at_least(config.PLANNED_LENGTH, itertools.chain(*shapes)),
-            _torch.inductor.summing_any_length(),
-            progress("fxpasses is compiling the training step"),
-        ):
+        with for_any_length(graph_module), progress("fxpasses is compiling the training step"):
             yield
 
 

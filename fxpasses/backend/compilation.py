@@ -1,7 +1,8 @@
 """Taking one of Dynamo's graphs through Inductor's front end, with the stages hooked in."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from .. import _torch, config
 from ..config import Policy
 from ..errors import FxPassesError
 from ..graph.describe import running_at
-from ..graph.nodes import outputs
+from ..graph.nodes import inputs_of, outputs
 from ..graph.segments import Boundary, steps_of, uncut
 from ..graph.strides import is_forbidden
 from ..graph.values import requires_grad, tensor_of, tensors_in
@@ -160,3 +161,14 @@ class Compilation:
             hooks = {"inner_compile": compile_half.__call__, "decompositions": decompositions}
             function = _torch.compile_fx(graph_module, self.inputs, config_patches=patches, **hooks)
         return Compiled(function, stages.seeds_read, stages.options or SegmentOptions())
+
+
+@contextlib.contextmanager
+def for_any_length(graph_module: GraphModule) -> Iterator[None]:
+    """Around a compile whose example may be far shorter than the batches that follow."""
+    sizes = (size for tensor in tensors_in(inputs_of(graph_module.graph)) for size in tensor.shape)
+    with (
+        _torch.sizes.growing_from(config.PLANNED_LENGTH, sizes),
+        _torch.inductor.summing_any_length(),
+    ):
+        yield

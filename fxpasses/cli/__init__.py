@@ -22,7 +22,7 @@ from ..planning.budget import parse_budget
 from ..progress import progress
 from ..report.data import GraphReport
 from ..report.report import renderer_for
-from . import archive
+from . import archive, fit
 
 TRUST = "Loading a .pt2 file can run code in it, as with torch.export.load. Use files you trust."
 INTERRUPTED = 130
@@ -49,7 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="fxpasses", description="Inspect and rewrite exported programs.", epilog=TRUST
+        prog="fxpasses",
+        description="Size a training step, and inspect or rewrite exported programs.",
+        epilog=TRUST,
     )
     version = f"fxpasses {__version__} (torch {torch.__version__})"
     parser.add_argument("--version", action="version", version=version)
@@ -76,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     command = on_program("apply", "save a rewritten copy of the program")
     command.add_argument("-o", "--output", required=True, help="the .pt2 file to write")
     command.set_defaults(run=_apply)
+    fit.add_command(commands)
     commands.add_parser("passes", help="list the passes").set_defaults(run=_list_passes)
     return parser
 

@@ -1,6 +1,7 @@
 """`prepare` for transformers' `Trainer` and its subclasses, TRL's among them."""
 
 import sys
+import warnings
 from collections import UserDict
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,8 @@ def prepare_trainer(trainer: Any, settings: Settings) -> None:
         if getattr(trainer.args, name, False):
             setattr(trainer.args, name, False)
     compile_in_training(trainer.model, settings)
+    # Dynamo would warn of a cached check for installed packages, which `compute_loss` reaches.
+    warnings.filterwarnings("ignore", r"(?s)Dynamo detected a call to .* in requires_backends")
     earlier = trainer.compute_loss
     if not (isinstance(earlier, _ComputeLoss) and earlier.settings == settings):
         own = earlier.__wrapped__ if isinstance(earlier, _ComputeLoss) else earlier

@@ -75,13 +75,13 @@ class EagerCall(Call):
     def __init__(self) -> None:
         super().__init__(_empty_chain(), ())
         self.is_hooked = False  # What hooks let go of is seen to be freed.
-        self._held = self._peak = self._largest = 0
+        self._held = self.peak = self._largest = 0
         self._in_function = self._before_function = 0  # The most that one has added, and to what.
         self._gradients: dict[Any, int] = {}
 
     def expect(self, nbytes: int) -> None:
         """An operator is about to allocate so much."""
-        self._peak = max(self._peak, self._held + nbytes)
+        self.peak = max(self.peak, self._held + nbytes)
 
     def count(self, made: torch.Tensor, trained: Sequence[torch.Tensor], line: str) -> None:
         """`trained` are the operands that take a gradient."""
@@ -92,7 +92,7 @@ class EagerCall(Call):
         self.alive[key] = size, line
         weakref.finalize(storage, self._free, key).atexit = False
         self._held += size
-        self._peak = max(self._peak, self._held)
+        self.peak = max(self.peak, self._held)
         if _torch.state.in_custom_function():
             self._in_function = max(self._in_function, self._held - self._before_function)
         else:
@@ -112,11 +112,11 @@ class EagerCall(Call):
     @property
     def need(self) -> int:
         """The most that it takes in either half."""
-        return max(self._peak, self._backward)
+        return max(self.peak, self._backward)
 
     @property
     def sized(self) -> Sized:
-        cost = Cost(self._held, self._peak, self._backward, 0)
+        cost = Cost(self._held, self.peak, self._backward, 0)
         return Sized((SegmentCosts((cost,)),), [0], self._gradients)
 
     @property
@@ -133,7 +133,7 @@ class ExpectedCall(EagerCall):
 
     def __init__(self, nbytes: int) -> None:
         super().__init__()
-        self._peak = self._in_function = nbytes
+        self.peak = self._in_function = nbytes
 
 
 @functools.cache

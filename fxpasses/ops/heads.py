@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from .. import config
+from .. import _torch, config
 from ..config import constants_for
 from ..graph.nodes import data_users, reachable
 from ..graph.values import are_equal, elements_of, example_sizes, nbytes, tensor_nodes, value_of
@@ -34,6 +34,7 @@ def widens(node: Node, by: int = config.LEAST_WIDENING) -> bool:
         return False
     width, classes = example_sizes([value_of(factors[0]).size(-1), result.size(-1)])
     is_large = nbytes(result) > constants_for(result.device).smallest_logits_bytes
+    is_large |= any(map(_torch.sizes.may_grow, result.shape[:-1]))
     is_wide = is_large and classes >= by * width
     return is_wide and result.is_floating_point() and has_one_weight(node)
 

@@ -29,10 +29,10 @@ class AutoBudget:
     """Memory is measured as each step starts, so whatever has appeared since the last is seen."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._free, self._is_tight = device, 0, True
+        self._device, self._free, self._is_tight = device, 0, False
         self._certain_state = 0
         self._guessed_state: int | None = None  # None while no optimizer is known.
-        self._logged: set[int] = set()  # The parameters of the step that was last logged.
+        self._logged: set[int] = set()  # The parameters of the models that have had their line.
 
     def measure(self) -> None:
         if self._is_tight:
@@ -57,20 +57,28 @@ class AutoBudget:
         most = self._free - self._certain_state
         return usable(most - guessed, self._device), usable(most, self._device)
 
+    def planned(self, peak: int) -> None:
+        if not self._is_tight and peak > config.TIGHT_SHARE * self._free:
+            self._is_tight = True
+            release_freed(self._device)
+
     def backward_starts(self, model: StepModel, limit: int) -> None:
+        """The plan is whole only now."""
+        parameters = {key for call in model.calls for key in call.parameters or call.weights}
+        is_first, self._logged = self._logged.isdisjoint(parameters), self._logged | parameters
+        if not is_first or int(os.environ.get("LOCAL_RANK", "0")) > 0:
+            return
         ran, best = model.as_run(), fastest(model.open_costs, sys.maxsize)
         assert best is not None
-        self._is_tight = 2 * best.peak > limit
-        parameters = {key for call in model.calls for key in call.parameters or call.weights}
-        if self._logged.isdisjoint(parameters) and os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
-            line = (
-                f'fxpasses: memory_budget="auto" chose {format_bytes(limit)}. This step is planned '
-                f"to peak at {format_bytes(ran.peak)}, at {ran.time / max(1, best.time):.2f} of "
-                "the time with no limit (estimated)."
-            )
-            # Python would drop the line in a program that has not set up logging.
-            log.info("%s", line) if log.hasHandlers() else print(line, file=sys.stderr)
-        self._logged |= parameters
+        line = (
+            f'fxpasses: memory_budget="auto" chose {format_bytes(limit)}. This step is planned to '
+            f"peak at {format_bytes(ran.peak)}, at {max(1, ran.time) / max(1, best.time):.2f} of the time "
+            "with no limit (estimated)."
+        )
+        if log.hasHandlers():
+            log.info("%s", line)
+        else:  # Python would drop it.
+            print(line, file=sys.stderr)
 
 
 def usable(free: int, device: torch.device) -> int:

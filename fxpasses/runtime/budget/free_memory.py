@@ -2,14 +2,17 @@
 
 import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
 
+from ... import config
 from ...errors import FxPassesError
 
+M_MMAP_THRESHOLD = -3  # As in malloc.h.
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIPS = Path("/proc/self/cgroup")
 # By a line's controllers: the folder, the files of the limit and the usage, and the file cache.
@@ -36,8 +39,13 @@ def free_bytes(device: torch.device) -> int:
 
 
 def release_freed(device: torch.device) -> None:
-    """glibc keeps what was freed, and the system counts that as used."""
-    if device.type == "cpu" and psutil.LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    """Have glibc give freed tensors back to the system, from now on too.
+
+    The gaps in its heap could otherwise take as much as the tensors do. Allocating gets slower.
+    """
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, config.SMALLEST_MAPPED_BYTES)
         libc.malloc_trim(0)
 
 

@@ -194,6 +194,8 @@ class BudgetManager:
                 state.take(choice)
         model.adopt(schedule)
         self._planned_peak = schedule.peak
+        if self._auto:
+            self._auto.planned(schedule.peak)
         self._announce(model)
 
     def _announce(self, model: StepModel) -> None:

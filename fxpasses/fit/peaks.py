@@ -1,0 +1,123 @@
+"""The peak of a model's step at any batch and length: as planned, and under checkpointing."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .. import _torch
+from ..backend.compilation import Compilation, for_any_length
+from ..errors import FxPassesError
+from ..graph.nodes import aten
+from ..integrations.pretrained import CHECKPOINTING, pretrained_models, training_without_cache
+from ..liveness.calls import Call, EagerCall
+from ..liveness.segment_chain import SegmentChain
+from ..liveness.step_model import StepModel
+from ..ops.dispatch import EagerMode, plain_tensors
+from ..passes import pipeline_of
+from ..passes.infra import Observer
+from ..plan import SegmentCosts
+from ..planning.solver import fastest, lowest
+from ..runtime.meta_device import meta_as_gpu
+from ..scoped import collecting_rarely
+
+ROWS = 2  # Of the example. Dynamo would make a constant of 1.
+
+
+def _loss(model: Any, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return model(input_ids=tokens, attention_mask=mask, labels=tokens).loss
+
+
+def _batch(rows: int, length: int) -> list[torch.Tensor]:
+    return [torch.ones(rows, length, dtype=torch.int64, device="meta") for _ in range(2)]
+
+
+class PlannedStep(Observer):
+    """It is traced once with symbolic sizes, as `prepare` would trace it."""
+
+    def __init__(self, model: Any, length: int) -> None:
+        self._length = max(length, ROWS + 1)
+        batch = _batch(ROWS, self._length)
+        for tensor in batch:
+            _torch.maybe_mark_dynamic(tensor, [0, 1])
+        with (
+            collecting_rarely(),
+            training_without_cache(pretrained_models(model)),
+            _torch.dynamo.scratch_dynamo([_loss.__code__]) as isolation,
+        ):
+            try:
+                torch.compile(_loss, backend=self._trace, fullgraph=True, **isolation)(
+                    model, *batch
+                )
+            except _torch.DynamoError as error:
+                cause = str(error).strip().partition("\n")[0]
+                raise FxPassesError(f"the model does not trace as one graph: {cause}") from error
+        if self._length not in self._example:
+            raise FxPassesError("the model traces only for one length, so no other can be sized")
+
+    def listener_for(self, chain: SegmentChain) -> None:
+        self._chain = chain
+
+    def least_peak(self, rows: int, length: int) -> int:
+        return lowest(self._costs(rows, length)).peak
+
+    def time_within(self, room: int, rows: int, length: int) -> float | None:
+        plan, best = (fastest(self._costs(rows, length), limit) for limit in (room, sys.maxsize))
+        return plan.time / best.time if plan and best else None
+
+    def _trace(self, graph_module: GraphModule, inputs: Sequence[Any]) -> Any:
+        original = _torch.graphs.copy_graph_module(graph_module)
+        with for_any_length(graph_module), meta_as_gpu(inputs):
+            Compilation(pipeline_of(None), "inductor", {}, inputs, False, "min").run(
+                graph_module, self
+            )
+
+        def run(*args: Any) -> Any:
+            self._call = Call(self._chain, args)
+            self._example = self._call.sizes
+            with torch.no_grad():
+                return original.forward(*args)
+
+        return run
+
+    def _costs(self, rows: int, length: int) -> tuple[SegmentCosts, ...]:
+        sizes = {ROWS: rows, self._length: length}
+        self._call.sizes = tuple(sizes.get(size, size) for size in self._example)
+        return StepModel([self._call]).costs
+
+
+def checkpointed_peak(model: Any, rows: int, length: int) -> int:
+    """Of an eager step with every block checkpointed, on rows with no padding."""
+    name = next(name for name in CHECKPOINTING if hasattr(model, f"is_{name}"))
+    if model.supports_gradient_checkpointing and not getattr(model, f"is_{name}"):
+        getattr(model, f"{name}_enable")({"use_reentrant": False})
+    batch = _batch(rows, length)
+    with (
+        training_without_cache(pretrained_models(model)),
+        meta_as_gpu(batch),
+        _Counter() as counter,
+    ):
+        _loss(model, *batch).backward()
+    return counter.counted.peak
+
+
+class _Counter(EagerMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.counted = EagerCall()
+
+    def call(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if (
+            op is aten._local_scalar_dense.default
+            and args[0].is_meta
+            and args[0].dtype is torch.bool
+        ):
+            return True  # The model asks whether it can do without a mask.
+        result = op(*args, **kwargs)
+        given = {id(operand.untyped_storage()) for operand in plain_tensors((args, kwargs))}
+        for tensor in plain_tensors(result):
+            if id(tensor.untyped_storage()) not in given:
+                self.counted.count(tensor, (), "")
+        return result

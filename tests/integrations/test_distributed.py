@@ -1,0 +1,16 @@
+"""`prepare` on two gloo ranks. `two_ranks.py` holds the checks."""
+
+from pathlib import Path
+
+import pytest
+
+from ..helpers import slow, torchrun
+
+pytest.importorskip("peft")
+
+
+@pytest.mark.parametrize("names", ["trainer_ddp fsdp2", slow("trainer_ddp_lora accelerate_ddp")])
+def test_two_ranks_have_the_gradients_of_one_process(names, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    output = torchrun(Path(__file__).with_name("two_ranks.py"), *names.split())
+    assert output.count("passed") == 2 * len(names.split())
