@@ -68,10 +68,10 @@ def test_a_bad_option_is_named(options, capsys):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "cannot read"),
-        ("[1]", "cannot read"),
-        ('{"model_type": "unheard"}', "cannot read"),
-        ('{"model_type": "llama", "hidden_size": "wide"}', "cannot read"),
+        ("", "cannot size"),
+        ("[1]", "cannot size"),
+        ('{"model_type": "unheard"}', "cannot size"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', "cannot size"),
         ('{"model_type": "vit"}', "only causal language models"),
     ],
 )

@@ -29,7 +29,6 @@ SYMBOLS = {
     "CompileContext": "torch._guards:CompileContext",
     "CppKernel": "torch._inductor.codegen.cpp:CppKernel",
     "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
-    "DynamoError": "torch._dynamo.exc:TorchDynamoException",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "GuardOnData": "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode",

@@ -10,6 +10,7 @@ from ..errors import FxPassesError
 from ..fit import MOST_ROWS, Answer, Reach, fit
 from ..fit.model import DTYPES, MOST_POSITIONS, OPTIMIZERS, Job
 from ..planning.budget import format_bytes, parse_budget
+from .archive import blaming
 
 SUMMARY = "tell whether a language model trains on a card, from its config alone"
 
@@ -53,7 +54,9 @@ def _run(options: argparse.Namespace) -> None:
     job = Job(
         options.model, options.tokens, options.batch, options.lora, options.dtype, options.optimizer
     )
-    print(_text(fit(job, options.card), job, options.card))
+    with blaming(job.model, "cannot size"):
+        answer = fit(job, options.card)
+    print(_text(answer, job, options.card))
 
 
 def _text(answer: Answer, job: Job, card: int) -> str:

@@ -32,13 +32,10 @@ class Job:
 def build(job: Job) -> tuple[Any, int]:
     """The model in training mode, and how many positions it has."""
     hf = _library("transformers")
-    try:
-        config = hf.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise FxPassesError(f"cannot read a model's config from {job.model}: {error}") from error
+    config = hf.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
     if type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise FxPassesError(
-            f"{job.model} is of type {config.model_type!r}, and fit sizes only causal language "
+            f"it is of type {config.model_type!r}, and fit sizes only causal language "
             "models; for any other, use fxpasses.explain on the meta device"
         )
     with torch.device("meta"):

@@ -20,7 +20,7 @@ from ..passes import pipeline_of
 from ..passes.infra import Observer
 from ..plan import SegmentCosts
 from ..planning.solver import fastest, lowest
-from ..runtime.meta_device import meta_as_gpu
+from ..runtime.meta_device import fusing_attention, meta_as_gpu
 from ..scoped import collecting_rarely
 
 ROWS = 2  # Of the example. Dynamo would make a constant of 1.
@@ -47,13 +47,7 @@ class PlannedStep(Observer):
             training_without_cache(pretrained_models(model)),
             _torch.dynamo.scratch_dynamo([_loss.__code__]) as isolation,
         ):
-            try:
-                torch.compile(_loss, backend=self._trace, fullgraph=True, **isolation)(
-                    model, *batch
-                )
-            except _torch.DynamoError as error:
-                cause = str(error).strip().partition("\n")[0]
-                raise FxPassesError(f"the model does not trace as one graph: {cause}") from error
+            torch.compile(_loss, backend=self._trace, fullgraph=True, **isolation)(model, *batch)
         if self._length not in self._example:
             raise FxPassesError("the model traces only for one length, so no other can be sized")
 
@@ -96,7 +90,7 @@ def checkpointed_peak(model: Any, rows: int, length: int) -> int:
     batch = _batch(rows, length)
     with (
         training_without_cache(pretrained_models(model)),
-        meta_as_gpu(batch),
+        fusing_attention(),
         _Counter() as counter,
     ):
         _loss(model, *batch).backward()

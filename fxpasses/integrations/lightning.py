@@ -1,14 +1,13 @@
 """`prepare` for a `LightningModule`."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from .loss import CompiledLoss
-from .modules import compile_in_training
+from .modules import compile_in_training, networks_in
 from .settings import Settings
 from .trainer import check_release
 
@@ -44,10 +43,11 @@ class _TrainingStep:
         module = self._module
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
-        # Only now, since `configure_model` may make or shard them after `prepare`.
-        for network in _networks(module):
+        # Only now, since `configure_model` may make them after `prepare`.
+        for network in networks_in(module):
             compile_in_training(network, self.settings)
         call = compile_in_training(module, self.settings)
+        call.find_sharded_blocks()
         optimizers = module.trainer.optimizers if _has_trainer(module) else []
         with self.settings.step(call.models, (args, kwargs), optimizers):
             # With manual optimization the step runs backward and toggles weights by itself.
@@ -60,12 +60,3 @@ def _has_trainer(module: Any) -> bool:
         return module.trainer is not None
     except RuntimeError:
         return False
-
-
-def _networks(module: nn.Module) -> Iterator[nn.Module]:
-    """The children to compile alone, if `training_step` calls them from eager code."""
-    for child in module.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _networks(child)
-        elif [*child.children()] and next(child.parameters(), None) is not None:
-            yield child

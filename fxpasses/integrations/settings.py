@@ -44,7 +44,7 @@ class Settings:
         self, models: Sequence[torch.nn.Module], batch: object, optimizers: Sequence[Any] = ()
     ) -> Iterator[None]:
         """All that allocates inside counts against the budget. `models` are transformers' own."""
-        _mark_sequences(batch)
+        mark_sequences(batch)
         if in_step.get():
             yield
             return
@@ -66,13 +66,13 @@ def _backend(compiler: str, budget: Budget | None) -> TrainingBackend:
     return TrainingBackend(compiler, f"{budget}B" if isinstance(budget, int) else budget)
 
 
-def _mark_sequences(batch: object) -> None:
+def mark_sequences(batch: object) -> None:
     """A batch of tokens or frames is compiled for any length at once. Images wait for a change."""
-    tensors = [each for each in _leaves(batch) if each.ndim and not each.is_nested]
+    tensors = [t for t in _leaves(batch) if not (t.is_nested or isinstance(t, torch.nn.Parameter))]
     if any(t.ndim == 3 or (t.ndim == 2 and not t.is_floating_point()) for t in tensors):
         for tensor in tensors:
-            if not isinstance(tensor, torch.nn.Parameter):
-                _torch.maybe_mark_dynamic(tensor, list(range(min(2, tensor.ndim))))
+            is_mask = tensor.ndim == 4 and tensor.size(1) == 1 and tensor.size(2) == tensor.size(3)
+            _torch.maybe_mark_dynamic(tensor, [*range(4 if is_mask else min(2, tensor.ndim))])
 
 
 def _leaves(batch: object) -> Iterator[torch.Tensor]:

@@ -74,6 +74,7 @@ class _ComputeLoss:
             return self.__wrapped__(model, inputs, *args, **kwargs)
         # The trainer may have made a new model since, from `model_init`.
         call = compile_in_training(self._trainer.model, self.settings)
+        call.find_sharded_blocks()
         optimizer = getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)
         inputs = dict(inputs) if isinstance(inputs, UserDict) else inputs
         with self.settings.step(call.models, inputs, [optimizer] if optimizer else []):

@@ -78,6 +78,13 @@ class EagerCall(Call):
         self._held = self.peak = self._largest = 0
         self._in_function = self._before_function = 0  # The most that one has added, and to what.
         self._gradients: dict[Any, int] = {}
+        self._finalizers: dict[Hashable, weakref.finalize] = {}
+
+    def forget_emptied(self) -> None:
+        """FSDP frees a storage by resizing it, which no operator shows."""
+        for finalizer in list(self._finalizers.values()):
+            if (watched := finalizer.peek()) and not watched[0].nbytes():
+                finalizer()
 
     def expect(self, nbytes: int) -> None:
         """An operator is about to allocate so much."""
@@ -90,7 +97,8 @@ class EagerCall(Call):
             return
         size = allocated(storage.nbytes(), made.device)
         self.alive[key] = size, line
-        weakref.finalize(storage, self._free, key).atexit = False
+        self._finalizers[key] = weakref.finalize(storage, self._free, key)
+        self._finalizers[key].atexit = False
         self._held += size
         self.peak = max(self.peak, self._held)
         if _torch.state.in_custom_function():
@@ -126,6 +134,7 @@ class EagerCall(Call):
 
     def _free(self, key: Hashable) -> None:
         self._held -= self.alive.pop(key)[0]
+        del self._finalizers[key]
 
 
 class ExpectedCall(EagerCall):

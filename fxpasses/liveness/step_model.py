@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from .. import _torch
 from ..graph.values import value_of
 from ..plan import Choice, Schedule, SegmentCosts
-from .calls import Call
+from .calls import Call, EagerCall
 from .lifetimes import END, Lifetime, Profile, totals_of
 from .segment_chain import Option
 from .simulator import Segments, simulate
@@ -38,6 +38,9 @@ class StepModel:
     def __init__(self, calls: Sequence[Call], assumptions: Assumptions | None = None) -> None:
         self.calls, self.assumptions = calls, assumptions or Assumptions()
         self.places = [(call, i) for call in calls for i in range(len(call.choices))]
+        for call in calls:
+            if isinstance(call, EagerCall):
+                call.forget_emptied()
         self._groups = _torch.fsdp.groups()
         self._existing = {w for call in calls for w in self._with_gradients(call)}
         self._lives = [*self._lifetimes(), *self._weights_gradients()]

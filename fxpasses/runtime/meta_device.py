@@ -24,6 +24,11 @@ def meta_as_gpu(inputs: Sequence[Any]) -> Iterator[None]:
         yield
 
 
+def fusing_attention() -> contextlib.AbstractContextManager[Any]:
+    """For calls that a mode does not see, such as those of a checkpoint in backward."""
+    return mock.patch.object(torch.nn.functional, _ATTENTION.__name__, _fused)
+
+
 class _FusedAttention(TorchFunctionMode):
     """PyTorch has no kernel to pick there, so it would trace matrices of all the scores."""
 
@@ -33,7 +38,7 @@ class _FusedAttention(TorchFunctionMode):
         if func is not torch.nn.functional.multi_head_attention_forward:
             return (_fused if func is _ATTENTION else func)(*args, **kwargs or {})
         # A mode does not see the calls that a function makes.
-        with mock.patch.object(torch.nn.functional, _ATTENTION.__name__, _fused):
+        with fusing_attention():
             return func(*args, **kwargs or {})
 
 

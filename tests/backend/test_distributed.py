@@ -5,9 +5,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fxpasses
+from benchmarks.measure import memory
 from fxpasses.graph.nodes import is_collective
 
 from ..helpers import leaves, remarks, step
@@ -30,6 +33,15 @@ class Collectives(fxpasses.Pass):
         found = filter(is_collective, graph_module.graph.nodes)
         self.by_graph.append([(node.target, node.meta["val"].shape) for node in found])
         return False
+
+
+class Residual(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return x + self.inner(x)
 
 
 def gathered(shard):
@@ -96,3 +108,22 @@ def test_a_report_on_one_rank_alone_talks_to_no_other(monkeypatch):
     with torch._functorch.config.patch(_sync_decision_cross_ranks=True):
         step(torch.compile(torch.sin, backend=fxpasses.Backend(compiler="eager")), leaves(3))
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("reduces", [True, False])
+def test_a_budget_follows_fsdp2_as_it_reduces_gradients_to_shards(reduces, device):
+    blocks = (
+        nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)) for _ in range(12)
+    )
+    model, x = nn.Sequential(*map(Residual, blocks)), torch.randn(64, 256, requires_grad=True)
+    backend, mesh = (
+        fxpasses.Backend(compiler="eager", memory_budget="1GB"),
+        init_device_mesh(device, (2,)),
+    )
+    for block in model:
+        block.compile(backend=backend)
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh).set_requires_gradient_sync(reduces)
+    for _ in range(2):  # The second adds to the gradients of the first.
+        peak = memory(lambda: model(x).sum(), device).peak
+        assert peak <= backend.report.graphs[-1].plan.chosen.peak_bytes < 1.5 * peak

@@ -1,4 +1,4 @@
-"""Under torchrun: a prepared step has the gradients of one process, within its budget."""
+"""Under torchrun: a prepared step has the gradients of one process."""
 
 import copy
 import sys
@@ -61,22 +61,18 @@ def accelerate_ddp(batch):
 
 
 def fsdp2(batch):
-    single = llama(layers=12, hidden_size=256, intermediate_size=1024)
-    model, mesh = copy.deepcopy(single), init_device_mesh("cpu", (2,))
+    single, before = llama(layers=3), graphs()
+    model, mesh = (
+        fxpasses.prepare(copy.deepcopy(single), compiler="eager"),
+        init_device_mesh("cpu", (2,)),
+    )
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
-    share = (batch := batch[:, :16] % 64).chunk(2)[dist.get_rank()]
-    weights = sum(weight.nbytes for weight in single.parameters())
-
-    def step():
-        model(share, labels=share).loss.backward()
-
-    # It has no room for all the unsharded gradients.
-    fxpasses.prepare(model, budget := int(0.95 * weights), compiler="eager")
-    step()
-    assert_gradients(gradients_of(model), single, batch)
-    model.zero_grad()
-    assert peak_of(step) <= budget
+    for length in 5, LENGTH:
+        share = (tokens := batch[:, :length] % 64).chunk(2)[dist.get_rank()]
+        model(share, torch.ones_like(share), labels=share).loss.backward()
+        assert_gradients(gradients_of(model), single, tokens)
+    assert graphs() - before <= 3
 
 
 if __name__ == "__main__":

@@ -69,11 +69,11 @@ class AutoBudget:
         if not is_first or int(os.environ.get("LOCAL_RANK", "0")) > 0:
             return
         ran, best = model.as_run(), fastest(model.open_costs, sys.maxsize)
-        assert best is not None
+        price = ran.time / best.time if best and best.time else 1
         line = (
             f'fxpasses: memory_budget="auto" chose {format_bytes(limit)}. This step is planned to '
-            f"peak at {format_bytes(ran.peak)}, at {max(1, ran.time) / max(1, best.time):.2f} of the time "
-            "with no limit (estimated)."
+            f"peak at {format_bytes(ran.peak)}, at {price:.2f} of the time with no limit "
+            "(estimated)."
         )
         if log.hasHandlers():
             log.info("%s", line)
