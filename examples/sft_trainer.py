@@ -1,55 +1,39 @@
-"""TRL's SFTTrainer on DistilGPT-2 with LoRA: its defaults, and then a memory budget.
+"""TRL's SFTTrainer on DistilGPT-2 with LoRA: as it comes, and then with one more line."""
 
-By default TRL checkpoints every block and runs the head in tiles. A budget replaces both.
-"""
-
+import argparse
 import tempfile
 
 import datasets
-import torch
 import trl
-from trainers import lora_model, parse_options, sequences, settings, train_and_print
+from trainers import (
+    lora_model,
+    parse_options,
+    ragged_sequences,
+    settings,
+    tokenizer,
+    train_and_print,
+)
 
 import fxpasses
 
 
-def loss_of(model, inputs, count):
-    """It returns no logits, so they are never whole."""
-    return model(**inputs, use_cache=False, num_items_in_batch=count).loss
-
-
-class BudgetedTrainer(trl.SFTTrainer):
-    """It trains on the model's own loss, and so logs no entropy or accuracy while training."""
-
-    def __init__(self, *args, backend, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.loss_of = torch.compile(loss_of, backend=backend)
-
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        if not model.training:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        loss = self.loss_of(model, inputs, num_items_in_batch)
-        # The count is then that of all ranks, whose gradients are averaged.
-        is_shared = self.args.average_tokens_across_devices and num_items_in_batch is not None
-        return loss * self.accelerator.num_processes if is_shared else loss
+def make_trainer(options: argparse.Namespace, folder: str) -> trl.SFTTrainer:
+    return trl.SFTTrainer(
+        lora_model(options.layers),
+        trl.SFTConfig(folder, **settings(options)),
+        train_dataset=datasets.Dataset.from_dict({"input_ids": ragged_sequences(options.length)}),
+        processing_class=tokenizer(),
+    )
 
 
 def main() -> None:
     options = parse_options(__doc__)
     datasets.disable_progress_bars()
-    data = datasets.Dataset.from_dict({"input_ids": sequences(options.length)})
     with tempfile.TemporaryDirectory() as folder:
-        config = trl.SFTConfig(folder, **settings(options))
-        train_and_print(
-            "defaults", trl.SFTTrainer(lora_model(options.layers), config, train_dataset=data)
-        )
+        train_and_print("defaults", make_trainer(options, folder))
 
-        # Before transformers 5.23, the setting is `gradient_checkpointing`.
-        config = trl.SFTConfig(folder, **settings(options), activation_checkpointing=False)
-        backend = fxpasses.Backend(compiler=options.compiler, memory_budget=options.memory_budget)
-        trainer = BudgetedTrainer(
-            lora_model(options.layers), config, train_dataset=data, backend=backend
-        )
+        trainer = make_trainer(options, folder)
+        fxpasses.prepare(trainer, options.memory_budget, compiler=options.compiler)
         train_and_print("fxpasses", trainer)
 
 

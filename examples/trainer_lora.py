@@ -1,29 +1,38 @@
-"""Hugging Face's Trainer on DistilGPT-2 with LoRA: its defaults, and then a memory budget."""
+"""Hugging Face's Trainer on DistilGPT-2 with LoRA: as it comes, and then with one more line."""
 
+import argparse
 import tempfile
 
 import transformers as hf
-from trainers import lora_model, parse_options, sequences, settings, train_and_print
+from trainers import (
+    lora_model,
+    parse_options,
+    ragged_sequences,
+    settings,
+    tokenizer,
+    train_and_print,
+)
 
 import fxpasses
 
 
+def make_trainer(options: argparse.Namespace, folder: str) -> hf.Trainer:
+    return hf.Trainer(
+        lora_model(options.layers),
+        hf.TrainingArguments(folder, **settings(options)),
+        hf.DataCollatorForLanguageModeling(tokenizer(), mlm=False),
+        train_dataset=[{"input_ids": row} for row in ragged_sequences(options.length)],
+    )
+
+
 def main() -> None:
     options = parse_options(__doc__)
-    data = [{"input_ids": row, "labels": row} for row in sequences(options.length)]
     with tempfile.TemporaryDirectory() as folder:
-        arguments = hf.TrainingArguments(folder, **settings(options))
-        train_and_print(
-            "defaults", hf.Trainer(lora_model(options.layers), arguments, train_dataset=data)
-        )
+        train_and_print("defaults", make_trainer(options, folder))
 
-        model = lora_model(options.layers)
-        # Trainer's own `torch_compile_backend` takes only PyTorch's names. With Inductor, this is
-        # model.compile(backend="fxpasses", options={"memory_budget": ...}).
-        model.compile(
-            backend=fxpasses.Backend(compiler=options.compiler, memory_budget=options.memory_budget)
-        )
-        train_and_print("fxpasses", hf.Trainer(model, arguments, train_dataset=data))
+        trainer = make_trainer(options, folder)
+        fxpasses.prepare(trainer, options.memory_budget, compiler=options.compiler)
+        train_and_print("fxpasses", trainer)
 
 
 if __name__ == "__main__":

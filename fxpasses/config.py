@@ -27,6 +27,8 @@ class Policy:
     most_segment_share: float = 1
     # Whether a segment ends at each size that depends on data, so that the rest is planned for it.
     waits_for_sizes: bool = False
+    # A frozen twin of the model is then cut and fused as the model is, and compiles as fast.
+    cuts_without_gradients: bool = False
 
 
 WITHOUT_BUDGET: Policy = Policy()
@@ -38,6 +40,7 @@ WITH_BUDGET: Policy = Policy(
     most_added_share=math.inf,
     most_segment_share=1 / 8,
     waits_for_sizes=True,
+    cuts_without_gradients=True,
 )
 
 
@@ -180,8 +183,9 @@ PLANNED_LENGTH: int = 1024
 MOST_COMPILES_OF_A_LOSS: int = 3
 # An optimizer that is not known is taken to keep as many tensors for each weight as Adam does.
 USUAL_OPTIMIZER_TENSORS: int = 2
-# Once a step takes this share of what is free, a CPU's tensors from this size up bypass the heap.
-TIGHT_SHARE: float = 1 / 3
+# Once a step takes this share of what is free, the allocator has to give freed blocks back.
+TIGHT_SHARE: float = 0.4
+# On a CPU, tensors from this size up then bypass the heap.
 SMALLEST_MAPPED_BYTES: int = 256 * KIB
 # What CUDA itself takes of a card, beside PyTorch's allocator.
 CUDA_CONTEXT_BYTES: int = 600 * MIB

@@ -53,11 +53,19 @@ def shares_saved(output):
     return [int(share) for share in re.findall(r"Saved for backward: .*? \((\d+)%\)", output)]
 
 
-@pytest.mark.parametrize("name", [slow("trainer_lora.py"), "sft_trainer.py"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        slow("trainer_lora.py"),
+        slow("sft_trainer.py"),
+        slow("grpo_trainer.py"),
+        "lightning_module.py",
+    ],
+)
 def test_a_trainer_peaks_lower_than_with_its_defaults(name, cpu_only, capsys):
     small = ["--compiler", "eager", "--layers", "1", "--length", "64", "--steps", "3"]
     lines = output_of(name, capsys, *small).splitlines()
-    defaults, ours = ([*map(float, re.findall(r"\d+\.\d+", line))] for line in lines[-2:])
+    defaults, ours = ([*map(float, re.findall(r"-?\d+\.\d+", line))] for line in lines[-2:])
     assert ours[0] < 0.7 * defaults[0]
     assert ours[2:] == pytest.approx(defaults[2:], abs=1e-3)
     assert len(ours) == 5

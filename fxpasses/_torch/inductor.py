@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from . import sizes
 from .symbols import TORCH, load
 
 
@@ -133,8 +134,9 @@ def generating(half: GraphModule, *, is_backward: bool = False) -> Iterator[None
         yield
 
 
-def summing_any_length() -> contextlib.AbstractContextManager[Any]:
-    """C++ sums in a cascade only past a length, and guards on that. This takes it for any."""
+@contextlib.contextmanager
+def summing_any_length() -> Iterator[None]:
+    """Inductor picks some reductions only past a length, and guards on that. This always does."""
     kernel = load("CppKernel")
     usual = kernel.need_use_acc_helper
 
@@ -144,7 +146,11 @@ def summing_any_length() -> contextlib.AbstractContextManager[Any]:
         is_sum = kind == "sum" and dtype == torch.float32
         return (varies and is_sum) or usual(self, kind, dtype, *others)
 
-    return mock.patch.object(kernel, "need_use_acc_helper", cascades)
+    with (
+        mock.patch.object(kernel, "need_use_acc_helper", cascades),
+        load("inductor_config").patch({"triton.mix_order_reduction_non_strict_mode": True}),
+    ):
+        yield
 
 
 def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:
@@ -152,7 +158,7 @@ def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:
     context = copy.copy(load("TracingContext").get())
     context.output_strides = None  # Only the first variant tells AOTAutograd of its strides.
     config, compile_context = load("inductor_config"), load("CompileContext").try_get()
-    settings = config.get_config_copy()
+    settings, assumed = config.get_config_copy(), sizes.resumable()
 
     @contextlib.contextmanager
     def resumed() -> Iterator[None]:
@@ -163,6 +169,7 @@ def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:
             load("compiling_in")(compile_context),
             load("inductor_globals").set_fake_mode(context.fake_mode),
             load("without_autocast")(),
+            assumed(),
             config.patch({name: value for name, value in settings.items() if now[name] != value}),
         ):
             yield

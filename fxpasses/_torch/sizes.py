@@ -107,6 +107,18 @@ def growing_from(length: int, sizes: Iterable[Any]) -> Iterator[None]:
         yield
 
 
+def resumable() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """A way back to what is being assumed now."""
+    values, grows = _assumed.get({}), _grows.get()
+
+    @contextlib.contextmanager
+    def resumed() -> Iterator[None]:
+        with assuming(values), setting(_grows, grows):
+            yield
+
+    return resumed
+
+
 def may_grow(size: Any) -> bool:
     """Whether the graph is being planned for much larger values of it than the example's."""
     return _grows.get() and isinstance(size, torch.SymInt) and not size.node.expr.is_number

@@ -1,5 +1,6 @@
 """Compiling the calls of a module that take gradients, and leaving all its other calls alone."""
 
+import contextvars
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -9,11 +10,16 @@ from torch import nn
 
 from .. import _torch, config
 from ..runtime.budget.manager import manager_for
+from ..scoped import setting
 from .pretrained import has_cache, pretrained_models, stop_checkpointing
 from .settings import Settings, in_step, mark_sequences
 from .trl import runs_own_head
 
 CONTAINERS = nn.ModuleList | nn.ModuleDict
+
+_scoring = contextvars.ContextVar(
+    "fxpasses_scoring", default=False
+)  # Inside a call with TRL's head.
 
 
 def compile_in_training(module: nn.Module, settings: Settings) -> "TrainingCall":
@@ -22,8 +28,7 @@ def compile_in_training(module: nn.Module, settings: Settings) -> "TrainingCall"
     call = _torch.state.compiled_call_of(module)
     if not (isinstance(call, TrainingCall) and call.settings == settings):
         _torch.state.set_compiled_call(module, call := TrainingCall(module, settings))
-        for model in call.models:
-            stop_checkpointing(model)
+        stop_checkpointing(call.models)
     return call
 
 
@@ -54,7 +59,9 @@ class TrainingCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and not self.runs_sharded_blocks:
             return self._eager(*args, **kwargs)
-        if not torch.is_grad_enabled() or has_cache(kwargs):
+        # A reference policy is compiled too, so that it rounds as the policy does.
+        is_scored = _scoring.get() or (in_step.get() and runs_own_head(kwargs))
+        if not (torch.is_grad_enabled() or is_scored) or has_cache(kwargs):
             return self._eager(*args, **kwargs)
         return self._untraced(args, kwargs)
 
@@ -63,16 +70,22 @@ class TrainingCall:
         self.find_sharded_blocks()
         with self.settings.step(self.models, (args, kwargs)):
             if runs_own_head(kwargs):
-                for model in self.models:
-                    if model.base_model is not model:
-                        compile_in_training(model.base_model, self.settings)
-            is_eager = runs_own_head(kwargs) or self.runs_sharded_blocks
-            outputs = (self._eager if is_eager else self._compiled)(*args, **kwargs)
+                outputs = self._with_backbone_compiled(args, kwargs)
+            else:
+                run = self._eager if self.runs_sharded_blocks else self._compiled
+                outputs = run(*args, **kwargs)
         if self.runs_sharded_blocks:
             mark_sequences(outputs)  # The head that reads them is compiled.
         if is_outermost:
             self._leave_room_for_loss(outputs)
         return outputs
+
+    def _with_backbone_compiled(self, args: Any, kwargs: Any) -> Any:
+        for model in self.models:
+            if model.base_model is not model:
+                compile_in_training(model.base_model, self.settings)
+        with setting(_scoring, True):
+            return self._eager(*args, **kwargs)
 
     def find_sharded_blocks(self) -> None:
         """FSDP2's hooks break the graph at each, so they are compiled alone, from an eager parent.

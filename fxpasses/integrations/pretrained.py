@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import _torch
 from ..scoped import overridden
 
 # Transformers 5.23 renamed it.
@@ -19,11 +20,15 @@ def pretrained_models(module: nn.Module) -> list[Any]:
     return [m for m in module.modules() if library and isinstance(m, library.PreTrainedModel)]
 
 
-def stop_checkpointing(model: Any) -> None:
-    name = next(name for name in CHECKPOINTING if hasattr(model, f"is_{name}"))
-    if getattr(model, f"is_{name}"):
-        getattr(model, f"{name}_disable")()
-        model.disable_input_require_grads()  # Checkpointing had asked for that.
+def stop_checkpointing(models: Sequence[Any], *, was_asked_for: bool = False) -> None:
+    for model in models:
+        name = next(name for name in CHECKPOINTING if hasattr(model, f"is_{name}"))
+        if is_on := getattr(model, f"is_{name}"):
+            getattr(model, f"{name}_disable")()
+        # For its sake, hooks make the embeddings require gradients, and those break the graph.
+        # `disable_input_require_grads` knows only the last, and PEFT adds them a second time.
+        for module in model.modules() if is_on or was_asked_for else ():
+            _torch.state.remove_hooks(module, ("transformers.modeling_utils",))
 
 
 def has_cache(kwargs: Mapping[str, Any]) -> bool:

@@ -15,21 +15,24 @@ from ..errors import FxPassesError
 from ..scoped import overridden
 from .loss import CompiledLoss
 from .modules import compile_in_training
-from .pretrained import CHECKPOINTING
+from .pretrained import CHECKPOINTING, stop_checkpointing
 from .settings import Settings
-from .trl import is_trls
+from .trl import is_trls, settle_adapters
 
 OLDEST_RELEASES = {"transformers": "5.0", "trl": "1.0"}
 
 
 def prepare_trainer(trainer: Any, settings: Settings) -> None:
     _check_supported(trainer)
-    for name in CHECKPOINTING:
-        if getattr(trainer.args, name, False):
-            setattr(trainer.args, name, False)
-    compile_in_training(trainer.model, settings)
-    # Dynamo would warn of a cached check for installed packages, which `compute_loss` reaches.
-    warnings.filterwarnings("ignore", r"(?s)Dynamo detected a call to .* in requires_backends")
+    call = compile_in_training(trainer.model, settings)
+    for name in (name for name in CHECKPOINTING if getattr(trainer.args, name, False)):
+        setattr(trainer.args, name, False)
+        stop_checkpointing(call.models, was_asked_for=True)
+    if (reference := getattr(trainer, "ref_model", None)) is not None:
+        compile_in_training(reference, settings)
+    settle_adapters(trainer.model)
+    # Dynamo would warn of the cached checks for installed packages that `compute_loss` reaches.
+    warnings.filterwarnings("ignore", r"(?s)Dynamo detected a call to .*transformers")
     earlier = trainer.compute_loss
     if not (isinstance(earlier, _ComputeLoss) and earlier.settings == settings):
         own = earlier.__wrapped__ if isinstance(earlier, _ComputeLoss) else earlier

@@ -23,6 +23,18 @@ def is_trls(function: Callable[..., Any]) -> bool:
     return str(getattr(function, "__module__", "")).startswith("trl.")
 
 
+def settle_adapters(model: Any) -> None:
+    """Switching to a reference adapter and back remakes lists in PEFT's layers, once for all.
+
+    Dynamo guards on those, so a first step that came before would be compiled twice.
+    """
+    if "ref" in getattr(model, "peft_config", ()) and isinstance(model.active_adapter, str):
+        trained = [(weight, weight.requires_grad) for weight in model.parameters()]
+        model.set_adapter(model.active_adapter)
+        for weight, flag in trained:
+            weight.requires_grad_(flag)
+
+
 def narrowing_tiles() -> contextlib.AbstractContextManager[None]:
     head = getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None)
     if head is None:

@@ -21,7 +21,8 @@ class CutIntoSegments(Pass):
        the fewest bytes cross, at a module's edge if there is a choice.
     2. Equal segments are traced, planned and compiled once.
     3. Where nothing repeats, it cuts if that takes a fifth off the peak of a step that accumulates.
-    4. Small blocks share a segment. A small graph, or one without gradients, stays whole.
+    4. Small blocks share a segment. A small graph stays whole, and so does one without gradients
+       unless there is a budget.
     5. Under a `memory_budget` it also cuts small blocks, and long stretches with no repeats,
        unless the step could reach a lower peak without those cuts. It cuts after each size that
        depends on data too, so that the rest is planned when that size is known.
@@ -38,7 +39,8 @@ class CutIntoSegments(Pass):
         context = context_of(graph_module)
         steps, results = steps_of(graph_module.graph), outputs(graph_module.graph)
         is_compiled = context.compiler is not None and graph_module is context.root
-        if not (is_compiled and steps and any(map(requires_grad, results))):
+        trains = any(map(requires_grad, results))
+        if not (is_compiled and steps and (trains or context.policy.cuts_without_gradients)):
             return False
         chooser = CutChooser(graph_module, context.policy, self.remark)
         cuts, needed = chooser.cuts, chooser.after_told_sizes()
@@ -46,7 +48,7 @@ class CutIntoSegments(Pass):
             first = steps[min(cuts + needed)]
             self.remark(first, f"the graph stays whole: {reason}", applied=False)
             return False
-        if not (needed or chooser.surely_pays()):
+        if trains and not (needed or chooser.surely_pays()):
             cuts = self._lower(graph_module, chooser, context)
         context.cuts = sorted({*cuts, *needed})
         for cut in context.cuts:

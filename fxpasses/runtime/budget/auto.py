@@ -15,7 +15,7 @@ from ...config import constants_for
 from ...liveness.step_model import StepModel
 from ...planning.budget import format_bytes
 from ...planning.solver import fastest
-from .free_memory import free_bytes, release_freed
+from .free_memory import free_bytes, release_freed, scattered_bytes
 
 log = logging.getLogger("fxpasses.auto")
 log.setLevel(logging.INFO)
@@ -30,13 +30,13 @@ class AutoBudget:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._free, self._is_tight = device, 0, False
-        self._certain_state = 0
+        self._certain_state = self._scattered = 0
+        self._released_for: object = None  # The sizes of that step.
         self._guessed_state: int | None = None  # None while no optimizer is known.
         self._logged: set[int] = set()  # The parameters of the models that have had their line.
 
     def measure(self) -> None:
-        if self._is_tight:
-            release_freed(self._device)
+        self._scattered = scattered_bytes(self._device)
         self._free = free_bytes(self._device) - constants_for(self._device).reserved_bytes
         known = upcoming_optimizers.get() or stepped_optimizers
         new = [each for each in known if each not in stepped_optimizers]
@@ -49,17 +49,21 @@ class AutoBudget:
     def limits(self, model: StepModel) -> tuple[int, int]:
         """What a step is planned for, and what it may take if no plan reaches that.
 
-        The first also leaves room for optimizer state that is only guessed.
+        The first also leaves out optimizer state that is only guessed, and the allocator's gaps.
         """
         guessed = self._guessed_state
         if guessed is None:
             guessed = config.USUAL_OPTIMIZER_TENSORS * model.gradient_bytes()
         most = self._free - self._certain_state
-        return usable(most - guessed, self._device), usable(most, self._device)
+        return usable(most - guessed - self._scattered, self._device), usable(most, self._device)
 
-    def planned(self, peak: int) -> None:
-        if not self._is_tight and peak > config.TIGHT_SHARE * self._free:
-            self._is_tight = True
+    def planned(self, model: StepModel, peak: int) -> None:
+        """Once memory is tight, a step with new sizes starts from an empty cache of blocks."""
+        self._is_tight |= peak > config.TIGHT_SHARE * self._free
+        first = next((call for call in model.calls if not call.is_eager), None)
+        sizes = first and (id(first.chain), first.sizes, len(stepped_optimizers))
+        if self._is_tight and sizes and sizes != self._released_for:
+            self._released_for = sizes
             release_freed(self._device)
 
     def backward_starts(self, model: StepModel, limit: int) -> None:

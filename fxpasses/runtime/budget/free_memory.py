@@ -38,12 +38,20 @@ def free_bytes(device: torch.device) -> int:
     return capacity - torch.cuda.memory_allocated(device)
 
 
-def release_freed(device: torch.device) -> None:
-    """Have glibc give freed tensors back to the system, from now on too.
+def scattered_bytes(device: torch.device) -> int:
+    """The free bytes that lie between live tensors, and so serve only tensors that fit there."""
+    stats = torch.cuda.memory_stats(device) if device.type == "cuda" else {}
+    return stats.get("inactive_split_bytes.all.current", 0)
 
-    The gaps in its heap could otherwise take as much as the tensors do. Allocating gets slower.
+
+def release_freed(device: torch.device) -> None:
+    """Blocks that were freed at other sizes would be split, and leave gaps as large as tensors.
+
+    glibc also stops keeping large blocks, which makes allocating slower.
     """
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, config.SMALLEST_MAPPED_BYTES)
         libc.malloc_trim(0)

@@ -195,7 +195,7 @@ class BudgetManager:
         model.adopt(schedule)
         self._planned_peak = schedule.peak
         if self._auto:
-            self._auto.planned(schedule.peak)
+            self._auto.planned(model, schedule.peak)
         self._announce(model)
 
     def _announce(self, model: StepModel) -> None:

@@ -1,0 +1,47 @@
+"""TRL's GRPOTrainer on DistilGPT-2 with LoRA: as it comes, and then with one more line."""
+
+import argparse
+import tempfile
+
+import datasets
+import trl
+from trainers import (
+    lora_model,
+    parse_options,
+    ragged_sequences,
+    settings,
+    tokenizer,
+    train_and_print,
+)
+
+import fxpasses
+
+
+def distinct_letters(completions: list[str], **_: object) -> list[float]:
+    return [float(len(set(completion))) for completion in completions]
+
+
+def make_trainer(options: argparse.Namespace, folder: str) -> trl.GRPOTrainer:
+    prompts = tokenizer().batch_decode(ragged_sequences(options.length))
+    return trl.GRPOTrainer(
+        lora_model(options.layers),
+        distinct_letters,
+        trl.GRPOConfig(folder, num_generations=2, max_completion_length=16, **settings(options)),
+        train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
+        processing_class=tokenizer(),
+    )
+
+
+def main() -> None:
+    options = parse_options(__doc__)
+    datasets.disable_progress_bars()
+    with tempfile.TemporaryDirectory() as folder:
+        train_and_print("defaults", make_trainer(options, folder))
+
+        trainer = make_trainer(options, folder)
+        fxpasses.prepare(trainer, options.memory_budget, compiler=options.compiler)
+        train_and_print("fxpasses", trainer)
+
+
+if __name__ == "__main__":
+    main()
