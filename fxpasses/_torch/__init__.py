@@ -5,7 +5,19 @@ Each name in `SYMBOLS` is an attribute of this package.
 
 from typing import Any
 
-from . import dynamo, fsdp, graphs, inductor, operators, partitioner, sizes, state, tracing, wrapper
+from . import (
+    aot_cache,
+    dynamo,
+    fsdp,
+    graphs,
+    inductor,
+    operators,
+    partitioner,
+    sizes,
+    state,
+    tracing,
+    wrapper,
+)
 from .symbols import SYMBOLS, load
 
 

@@ -26,6 +26,8 @@ if TORCH < OLDEST_TORCH:
 SYMBOLS = {
     "SCHEMA_VERSION": "torch._export.serde.schema:SCHEMA_VERSION",
     "BoxedBool": "torch._inductor.utils:BoxedBool",
+    "BundledCode": "torch._functorch._aot_autograd.aot_autograd_result:BundledOutputCodeLoadable",
+    "BypassCache": "torch._functorch._aot_autograd.autograd_cache:BypassAOTAutogradCache",
     "CompileContext": "torch._guards:CompileContext",
     "CppKernel": "torch._inductor.codegen.cpp:CppKernel",
     "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import GraphModule
@@ -74,7 +75,7 @@ class Backend:
                 self._pipeline, self._compiler, self._settings, example_inputs, is_inductor, budget
             )
             if self._only_logs and not log.isEnabledFor(logging.INFO):
-                return compilation.run(graph_module, Observer())
+                return replace(compilation, is_recorded=False).run(graph_module, Observer())
             recorder = self._journal.recorder_for(graph_module, example_inputs, is_inductor)
             compiled, record = compile_and_record(compilation, graph_module, recorder)
         if self._only_logs:

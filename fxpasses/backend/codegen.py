@@ -19,10 +19,11 @@ from ..liveness.dry_run import trace_allocations
 from ..liveness.segment_chain import SegmentOptions
 from ..planning.split_graph import SplitGraph
 from ..planning.strategies import backward_for, forward_for
-from ..runtime.budget.segment_state import Code, run_backward, run_forward
+from ..runtime.budget.segment_state import Code
 from ..scoped import collecting_rarely
 from ..transforms import STRATEGIES
 from .stages import Stages
+from .stored_variants import storable_backward, storable_forward, storable_inference
 
 
 @dataclass
@@ -43,6 +44,7 @@ class CodeGenerator:
         patches = {"allow_buffer_reuse": False} if NO_REUSE in half.graph.output_node().meta else {}
         with (
             _torch.inductor_config.patch(patches),
+            _torch.functorch_config.patch(bundled_autograd_cache=False),  # Or it would not cache.
             _torch.inductor.generating(half, is_backward=bool(flags.get("is_backward"))),
         ):
             return _torch.compile_fx_inner(half, example_inputs, **flags)
@@ -70,12 +72,11 @@ class CompiledVariants:
         self.backward = functools.cache(self._backward_at)
         self.rerun = functools.cache(self._rerun)
 
-    def take_forward(self, half: GraphModule, inputs: Sequence[Any], **flags: Any) -> Any:
+    def take_forward(self, half: GraphModule, inputs: Sequence[Any], **flags: Any) -> None:
         self._forward = _Half(_torch.graphs.copy_graph_module(half), examples_of(half), flags)
         self._whole_forward = self._generate(half, inputs, **flags)
         self._strides = _torch.inductor.chosen_output_strides()
         self.options.forward.settle(trace_allocations(self._whole_forward, self._forward.inputs))
-        return _torch.inductor.boxed(functools.partial(run_forward, self))
 
     def take_backward(self, half: GraphModule, inputs: Sequence[Any], **flags: Any) -> Any:
         # Backward is compiled before forward runs, when `retain_graph` is not known.
@@ -92,7 +93,7 @@ class CompiledVariants:
         else:
             for profile in options.profiles():
                 profile.settle(None, has_traced_strides=not is_compiled)
-        return _torch.inductor.boxed(functools.partial(run_backward, self, sizes))
+        return storable_backward(self, sizes)
 
     def _prepare(self, index: int, reruns: bool) -> bool:
         option, rerun = self.options.frontier[index], self.options.rerun if reruns else None
@@ -159,7 +160,8 @@ class HalfCompiler:
         if self.stages.options is None:
             return self.generate(half, inputs, **flags)
         self.variants = CompiledVariants(self.stages.options, self.generate)
-        return self.variants.take_forward(half, inputs, **flags)
+        self.variants.take_forward(half, inputs, **flags)
+        return storable_forward(self.variants, self.stages.seeds_read)
 
     def _inference(self, half: GraphModule, inputs: Any, flags: dict[str, Any]) -> Any:
         before = [tensor_of(node) for node in outputs(half.graph)]
@@ -168,9 +170,10 @@ class HalfCompiler:
             if result is not None and result is not before[index]:
                 _torch.inductor.revise_output_strides(half, index, result)
         examples, code = examples_of(half), self.generate(half, inputs, **flags)
-        if self.stages.options is not None:
-            self.stages.options.forward.settle(trace_allocations(code, examples))
-        return code
+        if (options := self.stages.options) is None:
+            return code
+        options.forward.settle(trace_allocations(code, examples))
+        return storable_inference(code, options, self.stages.seeds_read)
 
 
 def _lay_out_saved(

@@ -28,12 +28,14 @@ from ..planning.solver import lowest
 from ..runtime.budget import WithinBudget
 from ..runtime.second_derivatives import refusing_second_derivatives
 from ..runtime.tile_loop import in_tiles
+from ..scoped import setting
 from ..segmentation.split import split
 from .codegen import CodeGenerator, HalfCompiler
 from .metadata_cache import MetadataCache
 from .options import own_partitioner
 from .segments import Compiled, distinct, linked
 from .stages import Stages
+from .stored_variants import key_of_options, skipped_stages
 
 
 class _RaisedByTracing(FxPassesError):
@@ -49,6 +51,9 @@ class Compilation:
     generates_code: bool  # Without it the graphs run their own operators.
     budget: Budget | None = None
     boundary: Boundary = field(default_factory=Boundary)
+    is_recorded: bool = (
+        True  # A report of a budget's plans is made from graphs, which no cache keeps.
+    )
 
     def run(self, graph_module: GraphModule, observer: Observer) -> Callable[..., Any]:
         """What is to run in place of Dynamo's graph, which this changes."""
@@ -70,12 +75,13 @@ class Compilation:
             compiled = wrap(compiled)
         return refusing_second_derivatives(compiled) if has_gradients else compiled
 
-    def cache_key(self) -> str | None:
+    def cache_key(self, graph_module: GraphModule) -> str | None:
         """What AOTAutograd's own key leaves out. None if the result must not be cached."""
         partitioner = own_partitioner(self.settings)
-        keys = self.pipeline.cache_key(), "" if partitioner is None else partitioner.uuid()
-        # Options are made from the graphs, which that cache does not keep.
-        is_cached = self.generates_code and None not in keys and not self._policy.trades_time
+        keys = [self.pipeline.cache_key(), "" if partitioner is None else partitioner.uuid()]
+        if self._policy.trades_time:
+            keys.append(None if self.is_recorded else key_of_options(graph_module, self.inputs))
+        is_cached = self.generates_code and None not in keys
         return repr((*keys, self._parameters(), self.boundary)) if is_cached else None
 
     @property
@@ -118,7 +124,8 @@ class Compilation:
 
     def _counting_seeds(self, part: GraphModule, observer: Observer) -> Compiled:
         """On a hit in AOTAutograd's cache no pass tells how many it reads."""
-        if (key := self.cache_key()) is None or self.boundary.seeds is None:
+        key = None if self._policy.trades_time else self.cache_key(part)  # Options bring their own.
+        if key is None or self.boundary.seeds is None:
             return self._compile(part, observer)
         stored = MetadataCache(part, self.settings, key, "seeds")
         original = _torch.graphs.copy_graph_module(part)
@@ -141,7 +148,7 @@ class Compilation:
         patches = {**self.settings, "fallback_random": True} if is_eager else dict(self.settings)
         with _torch.inductor_config.patch(patches):
             decompositions = self.pipeline.decompositions(_torch.inductor_decompositions())
-        key = self.cache_key()
+        key = self.cache_key(graph_module)
         partitioner_type = _torch.partitioner.partitioner_type()
         patches["custom_partitioner_fn"] = partitioner_type(stages.partition, key)
         # The cache of generated code is keyed on the rewritten graphs, so it is never stale.
@@ -149,6 +156,7 @@ class Compilation:
         aot_patches = uncached if key is None else {}
         if self._policy.trades_time:
             aot_patches["force_non_lazy_backward_lowering"] = True
+            aot_patches["bundled_autograd_cache"] = key is not None
             # All variants of forward have to lay out what they save alike.
             patches["comprehensive_padding"] = False
         if any(tensor.is_meta for tensor in tensors_in(graph_module.graph.nodes)):
@@ -157,7 +165,7 @@ class Compilation:
             # Folding constants, and replaying views after the graph, both take a copy for a view.
             patches["joint_graph_constant_folding"] = False
             aot_patches["view_replay_for_aliased_outputs"] = False
-        with _torch.functorch_config.patch(aot_patches):
+        with _torch.functorch_config.patch(aot_patches), setting(skipped_stages, stages):
             hooks = {"inner_compile": compile_half.__call__, "decompositions": decompositions}
             function = _torch.compile_fx(graph_module, self.inputs, config_patches=patches, **hooks)
         return Compiled(function, stages.seeds_read, stages.options or SegmentOptions())

@@ -21,7 +21,7 @@ from .metadata_cache import MetadataCache
 def compile_and_record(
     compilation: Compilation, graph_module: GraphModule, recorder: Recorder
 ) -> tuple[Callable[..., Any], GraphReport]:
-    key, place = compilation.cache_key(), recorder.place
+    key, place = compilation.cache_key(graph_module), recorder.place
     facts = key, place, keeps_copies()
     stored = MetadataCache(graph_module, compilation.settings, *facts) if key else None
     original = _torch.graphs.copy_graph_module(graph_module)

@@ -29,6 +29,7 @@ class Stages:
     # These two are known once the stages have run.
     seeds_read: int | None = None
     options: SegmentOptions | None = None
+    restored: Any = None  # The variants that a cache had, in which case no stage runs.
 
     def inference(self, graph_module: GraphModule) -> GraphModule:
         graph_module = self._run(graph_module, self._context("joint"))

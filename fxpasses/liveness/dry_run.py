@@ -14,6 +14,7 @@ from .. import _torch
 from ..graph.nodes import bind
 from ..graph.storage import storage_of
 from ..ops.dispatch import EagerMode
+from ..ops.formulas import Arguments
 from ..ops.registry import KERNEL_COPIES, SCRATCH, name_of_op
 from .lifetimes import END, Amount, allocated
 
@@ -65,10 +66,9 @@ class _Watcher(EagerMode):
                 self.amounts.append((self._alive[storage], later))
         if op is _torch.run_with_rng_state or op is _torch.run_and_save_rng_state:
             op, *args = args[op is _torch.run_with_rng_state :]
-        name = name_of_op(op)
-        for rule in filter(None, (SCRATCH.get(name), KERNEL_COPIES.get(name))):
+        if (name := name_of_op(op)) in SCRATCH or name in KERNEL_COPIES:
             given = _torch.pytree.tree_map(_unshared, bind(op, args, kwargs) | {"result": result})
-            self.amounts.append((functools.partial(rule, given), later[:1]))
+            self.amounts.append((functools.partial(_inside, name, given), later[:1]))
         return result
 
 
@@ -79,5 +79,13 @@ def _unshared(value: Any) -> Any:
 
 
 def _bytes_of(tensor: torch.Tensor) -> Callable[..., int]:
-    size, device = tensor.untyped_storage().nbytes(), tensor.device
-    return lambda sign=1: sign * allocated(_torch.sizes.example_size(size), device)
+    return functools.partial(_allocated, tensor.untyped_storage().nbytes(), tensor.device)
+
+
+def _allocated(size: Any, device: torch.device, sign: int = 1) -> int:
+    return sign * allocated(_torch.sizes.example_size(size), device)
+
+
+def _inside(name: str, call: Arguments) -> int:
+    """What a kernel takes for itself. The rules go by name, so that this can be stored."""
+    return sum(table[name](call) for table in (SCRATCH, KERNEL_COPIES) if name in table)

@@ -60,7 +60,7 @@ class SegmentOptions:
     rerun: Rerun | None = None
 
     # Compiles an option, and the rerun too if asked. Returns whether any profile has changed.
-    prepare: Callable[[int, bool], bool] = lambda option, reruns: False
+    prepare: Callable[[int, bool], bool] | None = None
 
     def profiles(self) -> list[Profile]:
         found = [self.forward, self.rerun.profile if self.rerun else None]
@@ -127,7 +127,9 @@ class SegmentChain:
         reruns = [choice.drops_input for choice in choices[1:]] + [False]
         needs = zip(self.options, choices, reruns, strict=True)
         # Not `any`, which would stop at the first.
-        changes = sum(own.prepare(choice.option, again) for own, choice, again in needs)
+        changes = sum(
+            own.prepare(choice.option, again) for own, choice, again in needs if own.prepare
+        )
         if changes:
             self.sized.cache_clear()
         return bool(changes)
