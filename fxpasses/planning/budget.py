@@ -18,7 +18,7 @@ from ..plan import Schedule
 
 Budget = int | Literal["min", "auto"]
 
-FORMS = 'give bytes, a size such as "8GB", "7.5 GiB" or "512mb", "min" or "auto"'
+FORMS = 'give bytes, a size such as "8GB", "7.5 GiB" or "512mb", or "min" or "auto"'
 SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+)(e[+]?\d{1,2})?\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
 MOST_SHARES = 6  # Rows that tell what is alive at a peak.
 # No step trains in so few bytes, but a card has so many gigabytes.
@@ -78,6 +78,8 @@ def refusal(model: StepModel, least: Schedule, budget: Budget, limit: int) -> Me
     lines += [f"{format_bytes(size):>12}  {text}" for text, size in shares_of_peak(model, least)]
     if any(size for call in model.calls for size, _ in list(call.alive.values())):
         lines.append("No plan shrinks eager code. TORCH_LOGS=graph_breaks tells why it is eager.")
+    if any(call.had_gradients for call in model.calls):
+        lines.append("Gradients that exist are not counted. A step that makes them needs more.")
     rows = next((call.rows for call in model.calls if call.rows), 0)
     # All but the weights' gradients is taken to grow with the batch.
     fixed = min(model.gradient_bytes(), least.peak - 1)

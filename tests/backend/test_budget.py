@@ -86,6 +86,8 @@ def measured(function, model, *args):
 
 
 def least_of(model, *args, **options):
+    """For a step that starts without gradients."""
+    model.zero_grad()
     with pytest.raises(fxpasses.MemoryBudgetError) as refused:
         within("1B", model, **options)(*args)
     return refused.value.least_bytes
@@ -297,6 +299,7 @@ def test_a_refusal_comes_before_the_memory_is_taken_and_tells_what_would_do():
     assert re.search(rf"float32\[2048, \d+\].*{line_of(Block, 'self.down(')}", text)
     assert pickle.loads(pickle.dumps(caught[0])).least_bytes == least
     assert least / 1.3 < measured(within(least, model), model, x)[0] <= least
+    model.zero_grad()
     with pytest.raises(fxpasses.MemoryBudgetError):
         within(least - 1, model)(x)
 

@@ -28,7 +28,7 @@ def test_a_budget_as_it_is_typed(value, expected):
     "value", ["", "lots", "8 GBs", "-1GB", "50%", 0, -1, 0.5, True, float("nan"), float("inf"), [1]]
 )
 def test_anything_else_is_shown_the_forms(value):
-    with pytest.raises(FxPassesError, match=r'"8GB", "7.5 GiB" or "512mb", or "min"'):
+    with pytest.raises(FxPassesError, match=r'"8GB", "7.5 GiB" or "512mb", or "min" or "auto"'):
         parse_budget(value)
 
 

@@ -87,10 +87,11 @@ def test_state_that_is_certain_to_come_is_refused_on_the_first_step_and_a_guess_
 
 
 def test_gradients_that_are_cleared_after_forward_leave_their_room(leave):
-    model, x = Deep(), rows(8)
+    model, x = Deep(depth=12), rows(8)
+    without = least_of(model, x)
     model(x).backward()
     torch.optim.SGD(model.parameters()).step()
-    leave(int(1.02 * least_of(model, x)))
+    leave(without // 2)
     loss = within("auto", model)(x)
     model.zero_grad()
     loss.backward()

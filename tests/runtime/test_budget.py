@@ -285,3 +285,15 @@ def test_without_generated_code_logits_are_never_whole(name):
     peak, gradients = measured(torch.compile(loss, backend=backend), head, x)
     assert peak <= backend.report.peak_bytes_after < 2048 * 2048 * 4 / 2
     assert_close(gradients, measured(loss, head, x)[1])
+
+
+def test_gradients_that_exist_are_not_counted_again_unless_they_are_cleared():
+    model, x = Deep(depth=12), rows(8)
+    budget = least_of(model, x) // 2
+    model(x).backward()
+    compiled = within(budget, model)
+    assert peak_of(lambda: compiled(x).backward(), x.device.type) <= budget
+    loss = compiled(x)
+    model.zero_grad()
+    with pytest.raises(fxpasses.MemoryBudgetError):
+        loss.backward()
