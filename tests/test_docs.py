@@ -34,6 +34,7 @@ def readers_own():
         "x": x,
         "y": y,
         "optimizer": torch.optim.SGD(model.parameters(), 0.1),
+        "trainer": nn.Linear(4, 2),  # `prepare` takes it too, and it has a `train`.
         "loader": DataLoader(TensorDataset(x, y), 2),
     }
 
