@@ -81,13 +81,14 @@ def remove_hooks(module: torch.nn.Module, packages: tuple[str, ...]) -> None:
                 del hooks[key]
 
 
-def without_compile_wrapper(model: Any) -> Any:
-    return getattr(model, "_orig_mod", model)
+def is_compile_wrapper(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile(model)` has returned it."""
+    return "_orig_mod" in module._modules
 
 
 def uncompiled(model: Any) -> Any:
     """`model` without the `torch.compile` that may already wrap it."""
-    model = without_compile_wrapper(model)
+    model = getattr(model, "_orig_mod", model)
     return model._call_impl if getattr(model, "_compiled_call_impl", None) else model
 
 

@@ -48,7 +48,7 @@ class Backend:
         self._compiler: Any = compiler
         self._settings: dict[str, Any] | None = None
         self._journal = Journal()
-        self._only_logs = False
+        self._log_level: int | None = None  # Of the reports, if nobody can read `report`.
         _torch.dynamo.ask_backends_for_call_contexts()
 
     @property
@@ -74,12 +74,12 @@ class Backend:
             compilation = Compilation(
                 self._pipeline, self._compiler, self._settings, example_inputs, is_inductor, budget
             )
-            if self._only_logs and not log.isEnabledFor(logging.INFO):
+            if self._log_level and not log.isEnabledFor(self._log_level):
                 return replace(compilation, is_recorded=False).run(graph_module, Observer())
             recorder = self._journal.recorder_for(graph_module, example_inputs, is_inductor)
             compiled, record = compile_and_record(compilation, graph_module, recorder)
-        if self._only_logs:
-            log.info("%s", Report([record]))
+        if self._log_level:
+            log.log(self._log_level, "%s", Report([record]))
         else:
             self._journal.add(record, recorder)
         return compiled
@@ -104,7 +104,7 @@ class TrainingBackend(Backend):
 
     def __init__(self, compiler: str, budget: float | str | None) -> None:
         super().__init__(None, compiler, memory_budget=budget)
-        self._only_logs = True
+        self._log_level = logging.DEBUG  # Training scripts log at INFO, and a report takes time.
 
     @contextlib.contextmanager
     def _compiling(self, graph_module: GraphModule) -> Iterator[None]:
@@ -117,5 +117,5 @@ def __getattr__(name: str) -> Backend:
     if name != "default_backend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     backend = globals()[name] = Backend()
-    backend._only_logs = True  # Nobody can read its report.
+    backend._log_level = logging.INFO
     return backend

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .. import _torch, config
+from ..errors import FxPassesError
 from ..runtime.budget.manager import manager_for
 from ..scoped import setting
 from .pretrained import has_cache, pretrained_models, stop_checkpointing
@@ -23,8 +24,12 @@ _scoring = contextvars.ContextVar(
 
 
 def compile_in_training(module: nn.Module, settings: Settings) -> "TrainingCall":
-    """It changes nothing the second time. A `torch.compile` that was there gives way."""
-    module = _torch.state.without_compile_wrapper(module)
+    """It changes nothing the second time. An earlier `module.compile()` gives way."""
+    if _torch.state.is_compile_wrapper(module) or isinstance(module, nn.DataParallel):
+        raise FxPassesError(
+            "prepare does not support a model that torch.compile or nn.DataParallel has wrapped; "
+            "give it the model itself, and use DDP for several GPUs"
+        )
     call = _torch.state.compiled_call_of(module)
     if not (isinstance(call, TrainingCall) and call.settings == settings):
         _torch.state.set_compiled_call(module, call := TrainingCall(module, settings))
@@ -38,7 +43,7 @@ def networks_in(module: nn.Module) -> Iterator[nn.Module]:
         if isinstance(child, CONTAINERS):
             yield from networks_in(child)
         elif [*child.children()] and next(child.parameters(), None) is not None:
-            yield child
+            yield from () if _torch.state.is_compile_wrapper(child) else [child]
 
 
 class TrainingCall:

@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -79,7 +78,6 @@ class _ComputeLoss:
         call = compile_in_training(self._trainer.model, self.settings)
         call.find_sharded_blocks()
         optimizer = getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)
-        inputs = dict(inputs) if isinstance(inputs, UserDict) else inputs
         with self.settings.step(call.models, inputs, [optimizer] if optimizer else []):
             if isinstance(model, DistributedDataParallel) and isinstance(self._loss, CompiledLoss):
                 return _inside(model, lambda: self._loss(model, inputs, *args, **kwargs))

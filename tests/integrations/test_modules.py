@@ -1,10 +1,12 @@
 """`prepare` on a plain module, in the user's own loop."""
 
 import copy
+import gc
 import io
 import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -75,3 +77,18 @@ def test_no_trainer_is_imported():
 def test_anything_else_is_refused(target):
     with pytest.raises(fxpasses.FxPassesError, match="prepare takes a Trainer"):
         fxpasses.prepare(target)
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel])
+def test_a_wrapper_that_would_bypass_the_budget_is_refused(wrap):
+    with pytest.raises(fxpasses.FxPassesError, match="give it the model itself"):
+        fxpasses.prepare(wrap(Block()))
+
+
+def test_a_prepared_model_is_freed():
+    model = fxpasses.prepare(Block(), compiler="eager")
+    model(torch.randn(2, 4, WIDTH)).sum().backward()
+    weight = weakref.ref(model.up.weight)
+    del model
+    gc.collect()
+    assert weight() is None

@@ -25,6 +25,7 @@ class OwnLoss(hf.Trainer):
         outputs = model(**inputs)
         weights = torch.linspace(1, 2, CLASSES)
         loss = F.cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels.flatten(), weights)
+        assert inputs.input_ids.ndim == 2  # The tokenizer's batch keeps its type.
         return (loss, outputs) if return_outputs else loss
 
 

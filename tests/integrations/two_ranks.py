@@ -53,11 +53,19 @@ def trainer_ddp_lora(batch):
 
 
 def accelerate_ddp(batch):
-    single, accelerator = llama(), accelerate.Accelerator(cpu=True)
-    model = accelerator.prepare(fxpasses.prepare(copy.deepcopy(single), compiler="eager"))
+    steps = (
+        accelerate.Accelerator(cpu=True).prepare,
+        lambda m: fxpasses.prepare(m, compiler="eager"),
+    )
     share = (batch := batch % 64).chunk(2)[dist.get_rank()]
-    accelerator.backward(model(share, labels=share).loss)
-    assert_gradients(gradients_of(model), single, batch)
+    for first, second in steps, steps[::-1]:
+        single = llama()
+        model = second(first(copy.deepcopy(single)))
+        assert isinstance(model, torch.nn.parallel.DistributedDataParallel)
+        before = graphs()
+        model(share, labels=share).loss.backward()
+        assert_gradients(gradients_of(model), single, batch)
+        assert graphs() > before
 
 
 def fsdp2(batch):

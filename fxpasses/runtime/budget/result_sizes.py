@@ -32,7 +32,9 @@ def _makes_tensors(op: Any) -> bool:
     if not isinstance(op, _torch.OpOverload) or op.namespace != "aten":
         return False
     results = _torch.operators.schema(op).returns
-    return all(each.alias_info is None and "Tensor" in str(each.type) for each in results)
+    return bool(results) and all(
+        each.alias_info is None and "Tensor" in str(each.type) for each in results
+    )
 
 
 def _key(value: Any) -> Any:
