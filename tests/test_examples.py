@@ -59,7 +59,7 @@ def shares_saved(output):
         slow("trainer_lora.py"),
         slow("sft_trainer.py"),
         slow("grpo_trainer.py"),
-        "lightning_module.py",
+        slow("lightning_module.py"),
     ],
 )
 def test_a_trainer_peaks_lower_than_with_its_defaults(name, cpu_only, capsys):

@@ -4,13 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from ..helpers import slow, torchrun
+from ..helpers import torchrun
 
 pytest.importorskip("peft")
 
 
-@pytest.mark.parametrize("names", ["trainer_ddp fsdp2", slow("trainer_ddp_lora accelerate_ddp")])
-def test_two_ranks_have_the_gradients_of_one_process(names, monkeypatch):
+@pytest.mark.slow
+def test_two_ranks_have_the_gradients_of_one_process(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-    output = torchrun(Path(__file__).with_name("two_ranks.py"), *names.split())
-    assert output.count("passed") == 2 * len(names.split())
+    names = "trainer_ddp", "trainer_ddp_lora", "accelerate_ddp", "fsdp2"
+    output = torchrun(Path(__file__).with_name("two_ranks.py"), *names)
+    assert output.count("passed") == 2 * len(names)
