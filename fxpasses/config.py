@@ -179,8 +179,6 @@ POINTS_OF_A_CURVE: int = 8  # Searches, for a report's tradeoffs.
 
 # Lengths change, so a step that is compiled at a shorter one is planned as if it were this long.
 PLANNED_LENGTH: int = 1024
-# A loss function that has been compiled this often reads state that keeps changing.
-MOST_COMPILES_OF_A_LOSS: int = 3
 # An optimizer that is not known is taken to keep as many tensors for each weight as Adam does.
 USUAL_OPTIMIZER_TENSORS: int = 2
 # Once a step takes this share of what is free, the allocator has to give freed blocks back.

@@ -80,3 +80,8 @@ def test_a_bad_config_gets_one_line(content, cause, folder, capsys):
     assert main(["fit", str(folder), "--card", "24GB"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_a_path_that_is_missing_is_not_taken_for_a_name(tmp_path, capsys):
+    assert main(["fit", str(tmp_path / "gone"), "--card", "24GB"]) == 1
+    assert "gone: cannot size: there is no such file" in capsys.readouterr().err

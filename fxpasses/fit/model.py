@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ class Job:
 
 def build(job: Job) -> tuple[Any, int]:
     """The model in training mode, and how many positions it has."""
+    if job.model.startswith(("/", ".")) and not Path(job.model).exists():
+        raise FxPassesError("there is no such file or folder")
     hf = _library("transformers")
     config = hf.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
     if type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING:

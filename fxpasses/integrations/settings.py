@@ -68,17 +68,19 @@ def _backend(compiler: str, budget: Budget | None) -> TrainingBackend:
 
 def mark_sequences(batch: object) -> None:
     """A batch of tokens or frames is compiled for any length at once. Images wait for a change."""
-    tensors = [t for t in _leaves(batch) if not (t.is_nested or isinstance(t, torch.nn.Parameter))]
+    tensors = [
+        t for t in tensors_of(batch) if not (t.is_nested or isinstance(t, torch.nn.Parameter))
+    ]
     if any(t.ndim == 3 or (t.ndim == 2 and not t.is_floating_point()) for t in tensors):
         for tensor in tensors:
             is_mask = tensor.ndim == 4 and tensor.size(1) == 1 and tensor.size(2) == tensor.size(3)
             _torch.maybe_mark_dynamic(tensor, [*range(4 if is_mask else min(2, tensor.ndim))])
 
 
-def _leaves(batch: object) -> Iterator[torch.Tensor]:
+def tensors_of(batch: object) -> Iterator[torch.Tensor]:
     """A tokenizer's batch is a mapping that pytree does not know."""
     for leaf in _torch.pytree.tree_leaves(batch):
         if isinstance(leaf, Mapping):
-            yield from _leaves(list(leaf.values()))
+            yield from tensors_of(list(leaf.values()))
         elif isinstance(leaf, torch.Tensor):
             yield leaf

@@ -150,7 +150,7 @@ def test_a_loss_that_keeps_changing_stops_being_compiled():
 
     ours = Run(build, "min")
     ours.assert_logs_as(Run(build))
-    assert ours.graphs <= 4
+    assert ours.graphs <= 3
 
 
 def test_what_is_not_supported_is_named(tmp_path, monkeypatch):
