@@ -16,7 +16,8 @@ import fxpasses
 
 
 def loss_of(model: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
-    return lambda tokens: model(input_ids=tokens, labels=tokens).loss
+    model.loss_type = "ForCausalLM"  # Left unset, it logs a warning, which breaks the graph.
+    return lambda tokens: model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
 def main() -> None:
