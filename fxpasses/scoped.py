@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import gc
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .config import YOUNG_OBJECTS
 
@@ -32,14 +32,3 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
-
-
-@contextlib.contextmanager
-def overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """An attribute that `owner` had only by inheritance is inherited again afterwards."""
-    had, before = name in vars(owner), vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before) if had else delattr(owner, name)

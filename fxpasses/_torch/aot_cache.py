@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .inductor import boxed_type
+from .sizes import example_values
 from .symbols import load
 
 
@@ -85,8 +86,7 @@ def dumps(value: Any, reduce: Callable[[Any], Any]) -> bytes:
 
 def _size(expression: Any) -> Any:
     env = load("TracingContext").get().fake_mode.shape_env
-    values = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
-    return env.create_symintnode(expression, hint=int(expression.xreplace(values)))
+    return env.create_symintnode(expression, hint=int(expression.xreplace(example_values(env))))
 
 
 def _operator(name: str) -> Any:

@@ -37,10 +37,15 @@ def example_size(size: Any) -> int:
         return int(size.node.hint)
     # A size that depends on data has no example. It counts at its bound, or any large value.
     env, expression = size.node.shape_env, size.node.expr
-    known = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+    known = example_values(env)
     values = {s: known.get(s) or _bound(env, s) or 1021 for s in expression.free_symbols}
     values |= {symbol: n for symbol, n in (assumed or {}).items() if symbol in values}
     return int(expression.xreplace(values))
+
+
+def example_values(env: Any) -> Mapping[Any, Any]:
+    """Of the symbols of a `ShapeEnv` that have one."""
+    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
 
 
 def symbols_from_data(size: Any) -> dict[Any, int | None]:

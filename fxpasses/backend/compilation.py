@@ -51,9 +51,8 @@ class Compilation:
     generates_code: bool  # Without it the graphs run their own operators.
     budget: Budget | None = None
     boundary: Boundary = field(default_factory=Boundary)
-    is_recorded: bool = (
-        True  # A report of a budget's plans is made from graphs, which no cache keeps.
-    )
+    # A report of a budget's plans is made from graphs, which no cache keeps.
+    is_recorded: bool = True
 
     def run(self, graph_module: GraphModule, observer: Observer) -> Callable[..., Any]:
         """What is to run in place of Dynamo's graph, which this changes."""

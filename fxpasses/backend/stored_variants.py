@@ -53,10 +53,9 @@ def key_of_options(graph_module: GraphModule, inputs: Sequence[Any]) -> str | No
     None if they cannot be stored.
     """
     nodes, sizes = graph_module.graph.nodes, [n for n in inputs if isinstance(n, torch.SymInt)]
-    values = [*sizes, *(size for tensor in tensors_in(nodes) for size in tensor.shape)]
-    is_plain = all(
-        tensor_of(t) is not None and type(t) is _torch.FakeTensor for t in tensors_in(nodes)
-    )
+    tensors = tensors_in(nodes)
+    values = [*sizes, *(size for tensor in tensors for size in tensor.shape)]
+    is_plain = all(tensor_of(t) is not None and type(t) is _torch.FakeTensor for t in tensors)
     if not (sizes and is_plain) or any(map(_torch.sizes.depends_on_data, values)):
         return None
     facts = [

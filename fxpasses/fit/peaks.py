@@ -11,11 +11,12 @@ from .. import _torch
 from ..backend.compilation import Compilation, for_any_length
 from ..errors import FxPassesError
 from ..graph.nodes import aten
-from ..integrations.pretrained import CHECKPOINTING, pretrained_models, training_without_cache
+from ..integrations.pretrained import checkpointing_name, pretrained_models, training_without_cache
+from ..integrations.settings import mark_sequences
 from ..liveness.calls import Call, EagerCall
 from ..liveness.segment_chain import SegmentChain
 from ..liveness.step_model import StepModel
-from ..ops.dispatch import EagerMode, plain_tensors
+from ..ops.dispatch import EagerMode, new_tensors, plain_tensors
 from ..passes import pipeline_of
 from ..passes.infra import Observer
 from ..plan import SegmentCosts
@@ -40,8 +41,7 @@ class PlannedStep(Observer):
     def __init__(self, model: Any, length: int) -> None:
         self._length = max(length, ROWS + 1)
         batch = _batch(ROWS, self._length)
-        for tensor in batch:
-            _torch.maybe_mark_dynamic(tensor, [0, 1])
+        mark_sequences(batch)
         with (
             collecting_rarely(),
             training_without_cache(pretrained_models(model)),
@@ -58,7 +58,8 @@ class PlannedStep(Observer):
         return lowest(self._costs(rows, length)).peak
 
     def time_within(self, room: int, rows: int, length: int) -> float | None:
-        plan, best = (fastest(self._costs(rows, length), limit) for limit in (room, sys.maxsize))
+        costs = self._costs(rows, length)
+        plan, best = fastest(costs, room), fastest(costs, sys.maxsize)
         return plan.time / best.time if plan and best else None
 
     def _trace(self, graph_module: GraphModule, inputs: Sequence[Any]) -> Any:
@@ -84,7 +85,7 @@ class PlannedStep(Observer):
 
 def checkpointed_peak(model: Any, rows: int, length: int) -> int:
     """Of an eager step with every block checkpointed, on rows with no padding."""
-    name = next(name for name in CHECKPOINTING if hasattr(model, f"is_{name}"))
+    name = checkpointing_name(model)
     if model.supports_gradient_checkpointing and not getattr(model, f"is_{name}"):
         getattr(model, f"{name}_enable")({"use_reentrant": False})
     batch = _batch(rows, length)
@@ -110,8 +111,6 @@ class _Counter(EagerMode):
         ):
             return True  # The model asks whether it can do without a mask.
         result = op(*args, **kwargs)
-        given = {id(operand.untyped_storage()) for operand in plain_tensors((args, kwargs))}
-        for tensor in plain_tensors(result):
-            if id(tensor.untyped_storage()) not in given:
-                self.counted.count(tensor, (), "")
+        for tensor in new_tensors(result, plain_tensors((args, kwargs))):
+            self.counted.count(tensor, (), "")
         return result

@@ -18,9 +18,8 @@ from .trl import runs_own_head
 
 CONTAINERS = nn.ModuleList | nn.ModuleDict
 
-_scoring = contextvars.ContextVar(
-    "fxpasses_scoring", default=False
-)  # Inside a call with TRL's head.
+# Whether a call with TRL's head is running.
+_scoring = contextvars.ContextVar("fxpasses_scoring", default=False)
 
 
 def compile_in_training(module: nn.Module, settings: Settings) -> "TrainingCall":

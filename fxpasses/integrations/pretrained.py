@@ -4,11 +4,11 @@ import contextlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 from torch import nn
 
 from .. import _torch
-from ..scoped import overridden
 
 # Transformers 5.23 renamed it.
 CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
@@ -20,9 +20,14 @@ def pretrained_models(module: nn.Module) -> list[Any]:
     return [m for m in module.modules() if library and isinstance(m, library.PreTrainedModel)]
 
 
+def checkpointing_name(model: Any) -> str:
+    """The one that this model's `is_...`, `..._enable` and `..._disable` go by."""
+    return next(name for name in CHECKPOINTING if hasattr(model, f"is_{name}"))
+
+
 def stop_checkpointing(models: Sequence[Any], *, was_asked_for: bool = False) -> None:
     for model in models:
-        name = next(name for name in CHECKPOINTING if hasattr(model, f"is_{name}"))
+        name = checkpointing_name(model)
         if is_on := getattr(model, f"is_{name}"):
             getattr(model, f"{name}_disable")()
         # For its sake, hooks make the embeddings require gradients, and those break the graph.
@@ -42,8 +47,8 @@ def training_without_cache(models: Sequence[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for model in (model for model in models if model.training):
             if getattr(model.config, "use_cache", False):
-                stack.enter_context(overridden(model.config, "use_cache", False))
+                stack.enter_context(mock.patch.object(model.config, "use_cache", False))
             # Without a type, looking the loss up logs a warning, and that breaks the graph.
             if getattr(model, "loss_type", "") is None:
-                stack.enter_context(overridden(model, "loss_type", "ForCausalLM"))
+                stack.enter_context(mock.patch.object(model, "loss_type", "ForCausalLM"))
         yield

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -11,7 +12,6 @@ from torch.torch_version import TorchVersion
 
 from .. import _torch
 from ..errors import FxPassesError
-from ..scoped import overridden
 from .loss import CompiledLoss
 from .modules import compile_in_training
 from .pretrained import CHECKPOINTING, stop_checkpointing
@@ -91,7 +91,7 @@ def _inside(ddp: DistributedDataParallel, compute_loss: Callable[[], Any]) -> An
 
     def in_place_of_module(*_: Any) -> Any:
         _torch.state.set_compiled_call(module, call)
-        with overridden(ddp, "forward", lambda *args, **kwargs: module(*args, **kwargs)):
+        with mock.patch.object(ddp, "forward", lambda *args, **kwargs: module(*args, **kwargs)):
             return compute_loss()
 
     _torch.state.set_compiled_call(module, in_place_of_module)

@@ -6,12 +6,12 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 
 from ..config import constants_for
 from ..errors import FxPassesError
-from ..scoped import overridden
 
 
 def runs_own_head(kwargs: Mapping[str, Any]) -> bool:
@@ -35,11 +35,11 @@ def settle_adapters(model: Any) -> None:
             weight.requires_grad_(flag)
 
 
-def narrowing_tiles() -> contextlib.AbstractContextManager[None]:
+def narrowing_tiles() -> contextlib.AbstractContextManager[Any]:
     head = getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None)
     if head is None:
         return contextlib.nullcontext()
-    return overridden(head, "apply", _with_narrow_tiles(head))
+    return mock.patch.object(head, "apply", _with_narrow_tiles(head))
 
 
 @functools.cache

@@ -64,3 +64,9 @@ def is_plain(value: object) -> TypeGuard[torch.Tensor]:
 
 def plain_tensors(tree: object) -> list[torch.Tensor]:
     return list(filter(is_plain, _torch.pytree.tree_leaves(tree)))
+
+
+def new_tensors(result: object, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The plain tensors of an operator's result that share no storage with its operands."""
+    given = {id(operand.untyped_storage()) for operand in operands}
+    return [each for each in plain_tensors(result) if id(each.untyped_storage()) not in given]

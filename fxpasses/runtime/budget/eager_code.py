@@ -11,7 +11,7 @@ from ... import _torch
 from ...errors import MemoryBudgetError
 from ...graph.describe import running_source
 from ...liveness.calls import EagerCall
-from ...ops.dispatch import EagerMode, plain_tensors
+from ...ops.dispatch import EagerMode, new_tensors, plain_tensors
 from ...planning.budget import Budget
 from ...scoped import setting
 from .manager import BudgetManager, manager_for
@@ -47,11 +47,10 @@ class _Watcher(EagerMode):
             self._make_room(device, line)
         result = op(*args, **kwargs)
         operands = plain_tensors((args, kwargs))
-        given = {id(operand.untyped_storage()) for operand in operands}
         is_recorded = torch.is_grad_enabled() or _torch.state.in_custom_function()
         trained = [each for each in operands if each.requires_grad and is_recorded]
-        for tensor in plain_tensors(result):
-            if id(tensor.untyped_storage()) not in given and not tensor.is_meta:
+        for tensor in new_tensors(result, operands):
+            if not tensor.is_meta:
                 self._call_on(tensor.device).count(tensor, trained, line)
                 self._make_room(tensor.device, line)
         return result

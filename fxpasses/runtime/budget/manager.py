@@ -175,10 +175,8 @@ class BudgetManager:
             model = StepModel(calls, known)
             aim, most = self._auto.limits(model) if self._auto else (self.budget, self.budget)
             fitting = within(model.costs, aim, known.retains)
-            schedule, self.limit = (
-                fitting or lowest(model.costs, known.retains),
-                aim if fitting else most,
-            )
+            schedule = fitting or lowest(model.costs, known.retains)
+            self.limit = aim if fitting else most
             choices = iter(schedule.choices)
             if not sum(call.chain.prepare([next(choices) for _ in call.choices]) for call in calls):
                 return model, schedule
