@@ -8,6 +8,7 @@ import torch
 
 from .. import _torch
 from ..graph.nodes import bind
+from .registry import UNDECLARED_ALIASES, name_of_op
 
 RUNNING_STATISTICS = ("running_mean", "running_var")
 
@@ -70,3 +71,11 @@ def new_tensors(result: object, operands: Sequence[torch.Tensor]) -> list[torch.
     """The plain tensors of an operator's result that share no storage with its operands."""
     given = {id(operand.untyped_storage()) for operand in operands}
     return [each for each in plain_tensors(result) if id(each.untyped_storage()) not in given]
+
+
+@functools.cache
+def allocates(op: Any) -> bool:
+    """Whether none of its results is an operand, or a view of one."""
+    if not isinstance(op, _torch.OpOverload) or name_of_op(op) in UNDECLARED_ALIASES.names:
+        return False
+    return all(result.alias_info is None for result in _torch.operators.schema(op).returns)

@@ -11,8 +11,7 @@ from .. import _torch
 from ..errors import FxPassesError
 from ..graph.nodes import aten
 from ..graph.storage import storage_of
-from ..ops.dispatch import EagerMode, plain_tensors, written_tensors
-from ..ops.registry import UNDECLARED_ALIASES, name_of_op
+from ..ops.dispatch import EagerMode, allocates, plain_tensors, written_tensors
 
 
 class WriteWatcher(EagerMode):
@@ -28,17 +27,9 @@ class WriteWatcher(EagerMode):
             if storage_of(tensor) not in self._made_here:
                 self._on_write(tensor)
         result = op(*args, **kwargs)
-        if _allocates(op):
+        if allocates(op) or op is aten.lift_fresh.default:  # What `torch.tensor` has just made.
             self._made_here.update(map(storage_of, plain_tensors(result)))
         return result
-
-
-def _allocates(op: Any) -> bool:
-    if op is aten.lift_fresh.default:  # What `torch.tensor` has just made.
-        return True
-    if not isinstance(op, _torch.OpOverload) or name_of_op(op) in UNDECLARED_ALIASES.names:
-        return False
-    return all(result.alias_info is None for result in _torch.operators.schema(op).returns)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from torch import nn
 
 import fxpasses
 from benchmarks.measure import memory, peak_of
+from fxpasses.runtime.budget.result_sizes import bytes_of_results
 
 from ..backend.test_budget import (  # noqa: F401 (a fixture)
     WIDTH,
@@ -297,3 +298,9 @@ def test_gradients_that_exist_are_not_counted_again_unless_they_are_cleared():
     model.zero_grad()
     with pytest.raises(fxpasses.MemoryBudgetError):
         loss.backward()
+
+
+def test_an_eager_view_that_no_schema_declares_is_no_new_memory():
+    matrix, aten = torch.ones(512, 512), torch.ops.aten
+    assert bytes_of_results(aten.neg.default, (matrix,), {}) == {matrix.device: matrix.nbytes}
+    assert not bytes_of_results(aten._unsafe_view.default, (matrix, [-1]), {})

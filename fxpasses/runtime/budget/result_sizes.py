@@ -8,7 +8,7 @@ import torch
 
 from ... import _torch
 from ...liveness.lifetimes import allocated
-from ...ops.dispatch import is_plain, plain_tensors
+from ...ops.dispatch import allocates, is_plain, plain_tensors
 
 
 class _Like(NamedTuple):
@@ -21,20 +21,16 @@ def bytes_of_results(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Mapping[torch.device, int]:
     """Empty for a view, a write, and an operator whose results' sizes depend on data."""
-    if not _makes_tensors(op):
+    if not (allocates(op) and op.namespace == "aten" and _returns_tensors(op)):
         return {}
     named = tuple((name, _key(value)) for name, value in kwargs.items())
     return _on_meta(op, _key(args), named)
 
 
 @functools.cache
-def _makes_tensors(op: Any) -> bool:
-    if not isinstance(op, _torch.OpOverload) or op.namespace != "aten":
-        return False
+def _returns_tensors(op: Any) -> bool:
     results = _torch.operators.schema(op).returns
-    return bool(results) and all(
-        each.alias_info is None and "Tensor" in str(each.type) for each in results
-    )
+    return bool(results) and all("Tensor" in str(each.type) for each in results)
 
 
 def _key(value: Any) -> Any:
