@@ -48,12 +48,17 @@ WITH_BUDGET: Policy = Policy(
 class DeviceConstants:
     """The defaults are a CPU's."""
 
-    smallest_logits_bytes: int = 8 * MIB  # Up to this they stay whole.
-    # A tile's length is a multiple of `tile_alignment`. More rows than `most_rows` gain no time.
-    tile_alignment: int = 16
-    most_rows: int = 384
-    # Whether a tile that is laid out class by class may be short and still multiply fast.
-    has_short_tiles: bool = True
+    smallest_tiled_bytes: int = 8 * MIB  # Up to this a tensor stays whole.
+    # A tile's temporaries take this much: on a CPU they stay in its cache, and a GPU is filled.
+    tile_bytes: int = 4 * MIB
+    # They take more for each byte that every tile reads whole, and each of a total that it adds to.
+    tile_bytes_per_weight: float = 0.25
+    tile_bytes_per_total: float = 1.25
+    least_tile_share: float = 1 / 8  # Of `smallest_tiled_bytes`, whatever `TILE_SHARE` allows.
+    tile_alignment: int = 16  # A tile's length is a multiple of this, if it is twice as long.
+    multiplications_per_launch: int = 500_000  # Calling a kernel takes as long as this many.
+    # Memory that is new to the process and then misses the cache costs this much for each byte.
+    multiplications_per_byte_spared: int = 12
     # Saving one byte is worth passing over this many in one operator. Without such a price, equal
     # savings would tie, and backward could recompute a residual stream from its very start.
     bytes_recomputed_per_byte_saved: int = 256
@@ -95,8 +100,12 @@ class DeviceConstants:
 CPU: DeviceConstants = DeviceConstants()
 GPU: DeviceConstants = DeviceConstants(
     tile_alignment=128,
-    most_rows=4096,
-    has_short_tiles=False,
+    smallest_tiled_bytes=64 * MIB,
+    tile_bytes=512 * MIB,
+    tile_bytes_per_weight=1,
+    least_tile_share=1,
+    multiplications_per_launch=1_000_000_000,
+    multiplications_per_byte_spared=0,
     multiplications_per_byte=50,
     smallest_segment_bytes=32 * MIB,
     packs_masks_as_drawn=False,
@@ -202,17 +211,18 @@ NARROWING: int = 4
 LEAST_BYTES_SPARED_BY_TILES: int = 64 * KIB
 # A loop over tiles is slower than its operators are whole, by this share of the segment's time.
 PRICE_OF_TILES: float = 0.03
-# A head runs in forward, and at most once more for each of its two gradients.
-MOST_RUNS_OF_A_HEAD: int = 3
-# A tile's buffers take this share of the logits' bytes. Smaller ones would slow the matmuls.
+# A tile's temporaries take at most this share of the widest tensor's bytes.
 TILE_SHARE: float = 0.22
-# The share of the rows in a short tile. Below the fewest, a matmul mostly waits for its weight.
-SHORT_TILE_SHARE: float = 0.05
-FEWEST_TILE_ROWS: int = 48
+# A stretch takes in the tensors that are up to so many times smaller than its widest. Each is
+# tried, and a further one has to take this share off the price.
+EXTENTS: tuple[int, ...] = (2, 8, 64)
+LEAST_GAIN_OF_AN_EXTENT: float = 0.15
+# A stretch spares this many times the bytes that enter and leave it.
+LEAST_BULGE: int = 2
+# A tile that is shorter than this cannot shrink to fit its plan, so a budget measures its code.
+SHORTEST_SHRINKING_TILE: int = 8
 # Generated code may count a tile's elements in 32 bits.
 MOST_TILE_ELEMENTS: int = 2**30
-# Tensor cores want each row of a matrix to start at a multiple of this many elements.
-ROW_ALIGNMENT: int = 64
 # A CPU widens the factors of a half-precision product to add it up in float32, in this many parts.
 WIDENED_PARTS: int = 8
 

@@ -57,52 +57,61 @@ def revise_output_strides(graph_module: GraphModule, index: int, value: torch.Te
 
 class Code(NamedTuple):
     run: Callable[..., object]
-    accepts: Callable[[Sequence[int]], bool]  # The first matrix's shape.
-    nbytes: int
+    # Each of these takes the integers that the code is to run with.
+    accepts: Callable[[tuple[int, ...]], bool]
+    nbytes: Callable[[tuple[int, ...]], int]
 
 
 def compile_writing(
     function: Callable[..., object],
-    args: Sequence[torch.Tensor],
-    varying: Sequence[Sequence[bool]],
+    values: Sequence[int],
+    examples: Callable[[Sequence[Any]], Sequence[torch.Tensor]],
     prepare: Callable[[torch.fx.Graph], object],
-    measure: Callable[[Any, Sequence[Any]], int],
+    measure: Callable[[Any, Sequence[Any]], Callable[[], int]],
 ) -> Code:
-    """Code for a function of matrices that only writes to them, as its last steps.
+    """Code for a function of integers and then tensors, whose only results are its writes.
 
-    Where `varying` says so, a size may change from call to call together with the first matrix's.
-    `prepare` gets the traced graph, and `measure` the code with its example inputs.
+    The integers may change from call to call, and `examples` makes the tensors for them. `prepare`
+    gets the traced graph, and `measure` the code with its example inputs.
     """
-    mode = load("FakeTensorMode")(shape_env=ShapeEnv(duck_shape=False))
-    lengths = mode.from_tensor(torch.empty(args[0].shape, device="meta"), static_shapes=False).shape
-    # As inputs of their own, the lengths are checked against what cached code has assumed.
-    inputs = list(lengths)
-    with mode:
-        for tensor, flags in zip(args, varying, strict=True):
-            shape = [lengths[dim] if flags[dim] else n for dim, n in enumerate(tensor.shape)]
-            like: Any = {"dtype": tensor.dtype, "device": tensor.device}
-            inputs.append(torch.empty_strided(shape, tensor.stride(), **like))
+    env = ShapeEnv(duck_shape=False)
+    mode = load("FakeTensorMode")(shape_env=env)
+    with load("unset_fake")():
+        vectors = (torch.empty(value, device="meta") for value in values)
+        # As inputs of their own, the integers are checked against what cached code has assumed.
+        symbols = [mode.from_tensor(vector, static_shapes=False).size(0) for vector in vectors]
+    terms = list(map(sizes.expression, symbols))
     with (
         load("compile_lock"),
         load("tracing_in")(load("TracingContext")(mode)),
         load("inductor_globals").set_fake_mode(mode),
+        load("unset_fake")(),
+        sizes.assuming({}),
+        # Tensor cores want each row of a matrix aligned, whatever the number of classes.
+        load("inductor_config").patch(comprehensive_padding=True),
+        summing_any_length(),
     ):
+        with mode:
+            inputs = [*symbols, *examples(symbols)]
         rules = load("inductor_decompositions")()
-        trace = make_fx(lambda given: function(*given[2:]), rules, tracing_mode="symbolic")
-        graph_module = trace(inputs)
+        graph_module = make_fx(lambda given: function(*given), rules, tracing_mode="symbolic")(
+            inputs
+        )
         graph_module.graph.set_codegen(torch.fx.graph.CodeGen())
         graph_module.recompile()
         options = {"is_inference": True, "cudagraphs": load("BoxedBool")(False)}
         prepare(graph_module.graph)
         with generating(graph_module):
             compiled = load("compile_fx_inner")(graph_module, inputs, **options)
-        nbytes = measure(compiled, inputs)
-    guards = mode.shape_env.produce_guards_expression(list(lengths), ignore_static=False) or "True"
-    return Code(
-        lambda *tensors: compiled([*tensors[0].shape, *tensors]),
-        functools.lru_cache(functools.partial(mode.shape_env.evaluate_guards_expression, guards)),
-        nbytes,
-    )
+        peak = measure(compiled, inputs)
+    guards = env.produce_guards_expression(symbols, ignore_static=False) or "True"
+
+    def nbytes(given: tuple[int, ...]) -> int:
+        with sizes.assuming(dict(zip(terms, given, strict=True))):
+            return peak()
+
+    accepts = functools.partial(env.evaluate_guards_expression, guards)
+    return Code(lambda *args: compiled(list(args)), *map(functools.lru_cache, (accepts, nbytes)))  # type: ignore[arg-type]
 
 
 def chosen_output_strides() -> list[Sequence[Any] | None]:

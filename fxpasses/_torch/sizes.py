@@ -67,12 +67,29 @@ def depends_on_data(size: Any) -> bool:
 
 def expression(size: Any) -> Any:
     """A form of the size that can be hashed and compared, and adds no guard."""
-    return size.node.expr if isinstance(size, torch.SymInt) else size
+    term = size.node.expr if isinstance(size, torch.SymInt) else size
+    return int(term) if getattr(term, "is_Integer", False) else term
+
+
+def size_from(term: Any, like: torch.Tensor) -> Any:
+    """The size that an `expression` stands for, among those of the example value `like`."""
+    if isinstance(term := expression(term), int):
+        return term
+    return like.fake_mode.shape_env.create_symintnode(term, hint=None)  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=4096)
+def quotient(dividend: Any, divisor: Any) -> Any:
+    """Of two `expression`s. None unless it is a whole number for all values of their symbols."""
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return dividend // divisor if divisor and not dividend % divisor else None
+    above, below = (dividend / divisor).factor().as_numer_denom()
+    return expression(above) if below == 1 else None
 
 
 def symbolic_size(size: Any, symbols: list[Node], arithmetic: Callable[..., Any]) -> Any:
     """A size or its `expression` in terms of the nodes in `symbols`. None if they do not tell."""
-    if isinstance(size, int):
+    if isinstance(size := expression(size), int):
         return size
     known = {expression(n.meta.get("val", n.meta.get("example_value"))): n for n in symbols}
     operators = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
@@ -90,7 +107,7 @@ def symbolic_size(size: Any, symbols: list[Node], arithmetic: Callable[..., Any]
             return None
         return functools.reduce(functools.partial(arithmetic, op), operands)
 
-    return build(expression(size))
+    return build(size)
 
 
 @contextlib.contextmanager

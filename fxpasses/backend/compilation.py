@@ -27,7 +27,7 @@ from ..planning.budget import Budget
 from ..planning.solver import lowest
 from ..runtime.budget import WithinBudget
 from ..runtime.second_derivatives import refusing_second_derivatives
-from ..runtime.tile_loop import in_tiles
+from ..runtime.tiles import in_tiles
 from ..scoped import setting
 from ..segmentation.split import split
 from .codegen import CodeGenerator, HalfCompiler

@@ -22,3 +22,5 @@ WORK = "fxpasses_work"
 SENSITIVE = "fxpasses_sensitive"
 # On a node of forward that is saved packed: the encoding and the order of its dimensions.
 PACKED = "fxpasses_packed"
+# On the positions at which a mask is true. No two are equal.
+MASK_INDICES = "fxpasses_mask_indices"

@@ -61,6 +61,11 @@ def maker_of(node: Node) -> Node:
     return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
+def parts_of(node: Node) -> list[Node]:
+    """The results that are taken from a call with several, or else the call itself."""
+    return list(node.users) if isinstance(value_of(node), tuple | list) else [node]
+
+
 def data_users(node: Node) -> list[Node]:
     return [user for user in node.users if not reads_only_metadata(user)]
 

@@ -49,7 +49,7 @@ def bytes_of(node: object) -> int:
     return sum(nbytes(tensor) for tensor in tensors_in([node]) if tensor_of(tensor) is not None)
 
 
-def elements_of(node: Node) -> int:
+def elements_of(node: object) -> int:
     """Of its largest tensor."""
     return max((math.prod(example_sizes(t.shape)) for t in tensors_in([node])), default=0)
 

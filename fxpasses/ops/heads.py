@@ -33,7 +33,7 @@ def widens(node: Node, by: int = config.LEAST_WIDENING) -> bool:
     if not is_product or value_of(factors[1]).ndim < 2:
         return False
     width, classes = example_sizes([value_of(factors[0]).size(-1), result.size(-1)])
-    is_large = nbytes(result) > constants_for(result.device).smallest_logits_bytes
+    is_large = nbytes(result) > constants_for(result.device).smallest_tiled_bytes
     is_large |= any(map(_torch.sizes.may_grow, result.shape[:-1]))
     is_wide = is_large and classes >= by * width
     return is_wide and result.is_floating_point() and has_one_weight(node)

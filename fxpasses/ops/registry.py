@@ -206,16 +206,33 @@ WRITING_TO_OUT = Group("", MATMUL_KERNELS, ALLOCATING)  # Calls whose result Ind
 # Where a scaled operand may stand for the result to scale with it. With `any` just one of those
 # places has one, as in a product. With `all` each has one or is zero, as in a sum.
 LINEAR_IN = {
-    Group("clone neg sum mean convert_element_type cumsum gather"): (all, (0,)),
+    Group(
+        """clone neg sum mean convert_element_type cumsum gather index _unsafe_index rev
+        convolution_backward avg_pool2d_backward _cdist_backward"""
+    ): (all, (0,)),
+    Group("copy"): (all, (1,)),
     Group("add sub slice_scatter select_scatter"): (all, (0, 1)),
     Group("where"): (all, (1, 2)),
-    Group("constant_pad_nd index_put"): (all, (0, 2)),
-    Group("scatter scatter_add"): (all, (0, 3)),
+    Group("constant_pad_nd index_put _unsafe_index_put"): (all, (0, 2)),
+    Group("scatter scatter_add index_add"): (all, (0, 3)),
     Group("mul mm bmm"): (any, (0, 1)),
     Group("div"): (any, (0,)),
 }
-# These work along the dimension `dim`, and keep the others apart. `axes` has the rule.
-ALONG_ONE_AXIS = Group(
-    """sum mean amax amin max min argmax argmin any prod var topk sort cumsum gather scatter
-    scatter_add cat"""
+# `axes.rules` has a rule for each of the next groups. These work along `dim`, and keep the rank.
+ALONG_DIMENSIONS = Group(
+    """slice slice_scatter cat rev flip cumsum cumprod cummax cummin logcumsumexp sort topk _softmax
+    _log_softmax"""
 )
+DROPPING_DIMENSIONS = Group(
+    "sum mean amax amin max min argmax argmin any prod var var_mean kthvalue select"
+)
+# Each sample of a batch goes by itself.
+ALONG_BATCH = Group(
+    """avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward
+    _low_memory_max_pool_with_offsets _low_memory_max_pool_offsets_to_indices
+    max_pool2d_with_indices_backward""",
+    CONVOLUTION_KERNELS,
+)
+CHANGING_SHAPE = Group("squeeze unsqueeze", RESHAPES)
+SELECTING_PARTS = Group("slice index")
+JOINING_PARTS = Group("slice_scatter cat index_put")

@@ -20,6 +20,7 @@ from .required.make_indices_contiguous import MakeIndicesContiguous
 from .required.run_linked_inputs_eagerly import RunLinkedInputsEagerly
 from .required.share_seeds import ShareSeeds
 from .save_original_weights import SaveOriginalWeights
+from .tile_large_tensors import TileLargeTensors
 from .transpose_frozen_convolutions import TransposeFrozenConvolutions
 from .unsafe_view import UnsafeView
 
@@ -32,6 +33,7 @@ def default_passes() -> list[Pass]:
         UnsafeView(),
         DropCausalMasks(),
         ChunkCrossEntropy(),
+        TileLargeTensors(),
         CutIntoSegments(),
         ContiguousBeforeView(),
         TransposeFrozenConvolutions(),

@@ -87,5 +87,5 @@ def _why_saved(node: Node, joint: Joint, is_cheapest: bool) -> str:
     if maker in joint.cheap or maker not in joint.forward:
         return "cheaper to save than to recompute"
     if getattr(maker.target, "namespace", None) == "fxpasses":
-        return "made a tile at a time, and saved in place of the logits"
+        return "made a tile at a time, and saved in place of a larger tensor"
     return f"made by {operation_name(maker)}, which is not recomputed"

@@ -31,7 +31,7 @@ RRELU = nn.RReLU if TORCH >= (2, 13) else nn.Identity  # Before, stock's gradien
 def small_segments(monkeypatch, device):
     constants = constants_for(torch.device(device))
     monkeypatch.setattr(constants, "smallest_segment_bytes", 1)
-    monkeypatch.setattr(constants, "smallest_logits_bytes", 2**18)
+    monkeypatch.setattr(constants, "smallest_tiled_bytes", 2**18)
     monkeypatch.setattr(config.WITH_BUDGET, "smallest_segment_bytes", 1)
     monkeypatch.setattr(config, "FEWEST_REPEATED_STEPS", 4)
 

@@ -16,7 +16,7 @@ BATCH, LENGTH, WIDTH, CLASSES = 3, 11, 8, 50
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch, device):
     monkeypatch.setattr(
-        constants_for(torch.device(device)), "smallest_logits_bytes", 7 * CLASSES * 4
+        constants_for(torch.device(device)), "smallest_tiled_bytes", 7 * CLASSES * 4
     )
     # So that these few bytes count as a gain.
     monkeypatch.setattr(config, "LEAST_BYTES_SPARED_BY_TILES", -(2**16))

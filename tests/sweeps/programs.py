@@ -244,7 +244,7 @@ def small_thresholds():
     least = {"smallest_packed_bytes": 1, "smallest_segment_bytes": 1}
     with (
         torch._dynamo.config.patch(trace_autograd_ops=True, capture_dynamic_output_shape_ops=True),
-        mock.patch.multiple(CPU, **least, smallest_logits_bytes=4 * 7 * CLASSES),
+        mock.patch.multiple(CPU, **least, smallest_tiled_bytes=4 * 7 * CLASSES),
         mock.patch.object(config, "FEWEST_REPEATED_STEPS", 1),
         mock.patch.object(config.WITHOUT_BUDGET, "most_added_share", 100),
         mock.patch.object(config.WITH_BUDGET, "smallest_segment_bytes", 1),

@@ -23,7 +23,7 @@ BATCH, LENGTH, WIDTH, CLASSES = 4, 24, 8, 1001
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch, device):
-    monkeypatch.setattr(constants_for(torch.device(device)), "smallest_logits_bytes", 2**14)
+    monkeypatch.setattr(constants_for(torch.device(device)), "smallest_tiled_bytes", 2**14)
 
 
 @pytest.fixture

@@ -14,12 +14,12 @@ from ...graph.segments import Segment, steps_of
 from ...graph.storage import view_root
 from ...graph.values import tensor_nodes
 from ...liveness.segment_chain import SegmentChain
-from ...passes.chunk_cross_entropy import ChunkCrossEntropy
 from ...passes.contiguous_before_view import ContiguousBeforeView
 from ...passes.contiguous_before_view.tracing import is_traced_copy
 from ...passes.infra import Context, Observer, name_of
 from ...passes.infra.base import is_builtin
 from ...passes.recompute_cheap_activations import RECOMPUTED
+from ...passes.tile_large_tensors import TileLargeTensors
 from ...planning.ownership import Halves
 from ...runtime.budget.manager import OnPlan
 from ..data import KEPT, GraphReport, SavedTensor, Snapshot
@@ -90,10 +90,10 @@ class Recorder(PassLog):
         if modified and context.stage == "traced":
             self._traced_passes.append(name_of(item))
             self.lost_stocks_graph |= context.changed_gradients or not is_builtin(item)
-        elif isinstance(item, ChunkCrossEntropy) and modified and context.root is not None:
+        elif isinstance(item, TileLargeTensors) and modified and context.root is not None:
             names = {node.name for node in context.root.graph.nodes}
             gone = [self._joint.pop(name) for name in self._joint.keys() - names]
-            self._tiled = dict.fromkeys(gone, f"never made, after {name_of(item)}")
+            self._tiled |= dict.fromkeys(gone, f"never made, after {name_of(item)}")
 
     def was_split(self, halves: Halves, context: Context) -> None:
         assert context.stock is not None

@@ -1,69 +1,159 @@
-"""Running wide matmuls, and what reads their results, a tile of rows at a time."""
+"""Running the stretches of a graph that have large tensors a tile at a time."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ... import _torch, config
 from ...graph.builder import UnknownLength
-from ...graph.values import example_sizes, value_of
+from ...graph.describe import operation_name, source_of
+from ...graph.nodes import (
+    arguments,
+    constants_of,
+    data_operands,
+    data_users,
+    inputs_of,
+    is_collective,
+    is_mutable,
+    reachable,
+)
+from ...graph.storage import is_view, view_root
+from ...graph.values import bytes_of, elements_of, example_sizes, shape_of, tensor_nodes, value_of
 from ...liveness.segment_chain import Option
-from ...ops.heads import factors_of, widens
-from ...ops.registry import MULTIPLICATIONS
+from ...ops.axes.rules import splits_of
+from ...ops.registry import MULTIPLICATIONS, PRODUCTS, RANDOM
 from ...plan import SegmentPlan
+from ...planning.budget import format_bytes
 from ...planning.split_graph import SplitGraph
 from ...planning.strategies import Strategy
+from ...planning.tiles.choice import TileChoice, best_choice
+from ...planning.tiles.stretch import Stretch, Survey
+from ...runtime.tiles import count_tiles
 from ..tags import remove_waits
 from .early import take_gradients_early
 from .outline import outline
-from .regions import Refusal
-from .restate import restated
+from .padding import remove_padding
+from .pieces import join_pieces
+from .restate import restate
 
 
-def tiled(
-    graph_module: GraphModule,
-    heads: list[Node],
-    decline: Callable[[Node, str, Node | None], None] = lambda head, reason, cause: None,
-    *,
-    is_compiled: bool,
-    is_joint: bool = False,
-) -> list[GraphModule]:
-    """Tiled copies to choose from. A head that cannot be tiled is taken out of `heads`."""
+class Outcome(NamedTuple):
+    """What became of a large tensor."""
 
-    def attempts() -> Iterator[GraphModule]:
-        for is_early in (True, False) if is_joint else (False,):
-            trial, names = _torch.graphs.copy_graph_module(graph_module), {n.name for n in heads}
-            starts = restated(trial.graph, [n for n in trial.graph.nodes if n.name in names])
-            remove_waits(trial.graph)  # Each would split a loop in two.
-            if not is_early or take_gradients_early(trial.graph, starts):
-                outline(trial.graph, starts, is_compiled=is_compiled)
-                yield trial
-
-    while heads:
-        try:
-            return list(attempts())
-        except Refusal as refusal:
-            names, reason, cause = {n.name for n in refusal.heads}, refusal.reason, refusal.node
-        except UnknownLength:
-            names, reason, cause = set(), "the graph's inputs do not tell one of their sizes", None
-        for head in [head for head in heads if head.name in names] or list(heads):
-            heads.remove(head)
-            decline(head, reason, cause)
-    return []
+    seed: Node
+    text: str
+    is_tiled: bool
+    cause: Node | None = None  # What keeps it whole.
+    added_time: float = 0  # In bytes, as `TileChoice.price` counts it.
+    held_early: int = 0  # The bytes of the gradients that forward takes.
 
 
-class Tile(Strategy):
-    """For a segment's wide stretches, such as its MLP."""
+@dataclass
+class Tiler:
+    """Tiles a copy of the graph, stretch by stretch."""
+
+    graph_module: GraphModule
+    is_compiled: bool
+    # Why a choice is not worth making, if it is not.
+    objection: Callable[[TileChoice], str | None] = lambda choice: None
+    is_joint: bool = False
+    is_early: bool = False  # Whether forward takes the gradients where it can.
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    def run(self, seeds: Iterable[Node]) -> "Tiler":
+        """Seeds go by their names. One that an earlier seed's stretch reaches is left out."""
+        settled: set[str] = set()
+        for seed in seeds:
+            if seed.name in settled or not _named(self.graph_module.graph, seed.name):
+                continue
+            trial = _torch.graphs.copy_graph_module(self.graph_module)
+            try:
+                outcome = self._tile(trial.graph, seed, settled)
+            except UnknownLength:
+                outcome = Outcome(seed, "the graph's inputs do not tell one of their sizes", False)
+            self.outcomes.append(outcome)
+            self.graph_module = trial if outcome.is_tiled else self.graph_module
+        return self
+
+    def _survey(self, graph: Graph) -> Survey:
+        return Survey(graph, is_joint=self.is_joint, fuses=self.is_compiled)
+
+    def _tile(self, graph: Graph, original: Node, settled: set[str]) -> Outcome:
+        graph.eliminate_dead_code()
+        remove_waits(graph)  # Each would split a loop in two.
+        order, (seed,) = _with_effects(graph), _named(graph, original.name) or [original]
+        if seed is original:
+            return Outcome(original, "nothing reads them", False)
+        settled.update(node.name for node in _around(seed, 2))
+        seed = remove_padding(_around(seed, config.NARROWING)).get(seed, seed)
+        seed = restate(_around(seed, config.NARROWING), seed)
+        seed = join_pieces(seed, _around(seed, config.NARROWING))
+        choice = best_choice(self._survey(graph), seed, is_early=self.is_early)
+        if choice is None or not choice.spared:
+            obstacles = choice.stretch.obstacles.values() if choice else ()
+            cause = next(iter(obstacles), seed)
+            why = "needs them whole along every axis" if obstacles else "cannot make a part of them"
+            return Outcome(original, f"`{operation_name(cause)}` {why}", False, cause)
+        if objection := self.objection(choice):
+            return Outcome(original, objection, False)
+        stretch, pivot, text = choice.stretch, choice.pivot, _described(choice)
+        if pivot is not None:
+            take_gradients_early(pivot, stretch)
+            stretch = Stretch(self._survey(graph), stretch.seed, stretch.axis, stretch.least)
+        count = max(count_tiles(map_arg(arguments(call), value_of)) for call in outline(stretch))
+        alive = set(graph.nodes)
+        if _with_effects(graph) != [node for node in order if node in alive]:
+            return Outcome(
+                original, "random numbers or collectives would change their order", False
+            )
+        held = sum(map(bytes_of, pivot.results)) if pivot else 0
+        cause = next(iter(stretch.obstacles.values()), seed)
+        return Outcome(
+            original,
+            text.replace("{count}", str(count)),
+            True,
+            cause,
+            choice.price - choice.nbytes,
+            held,
+        )
+
+
+def large_tensors(graph: Graph) -> list[Node]:
+    """Those worth starting a stretch from, largest first."""
+    made = (n for n in tensor_nodes(graph.nodes) if n.op == "call_function" and not is_view(n))
+    smallest = constants_of(graph).smallest_tiled_bytes
+    large = [
+        n for n in made if bytes_of(n) > smallest or any(map(_torch.sizes.may_grow, shape_of(n)))
+    ]
+    # A weight's cast, or its gradient, is no part of a bulge.
+    weights = {elements_of(n) for n in inputs_of(graph)}
+    large = [node for node in large if elements_of(node) not in weights and splits_of(node)]
+    least = max(map(elements_of, large), default=0) / config.NARROWING
+    return sorted((n for n in large if elements_of(n) >= least), key=lambda n: -elements_of(n))
+
+
+def lacks_bulge(choice: TileChoice) -> str | None:
+    if choice.spared >= config.LEAST_BULGE * choice.boundary:
+        return None
+    cause = next(iter(choice.stretch.obstacles.values()), None)
+    if cause is None:
+        return "what goes into their stretch and comes out of it is nearly as large"
+    return f"`{operation_name(cause)}` at {source_of(cause)} needs them whole"
+
+
+class Tiling(Strategy):
+    """For the stretches that have to be recomputed to run in tiles, such as a segment's MLP."""
 
     def offers(self, graph: SplitGraph, last: SegmentPlan) -> Iterator[tuple[str, SegmentPlan]]:
         yield "tiled", last
 
     def forward(self, half: GraphModule, graph: SplitGraph, plan: SegmentPlan) -> GraphModule:
-        heads = list(filter(_starts_wide_rows, half.graph.nodes))
-        for each in tiled(half, heads, is_compiled=graph.is_compiled):
-            each.recompile()
-            return each
-        return half
+        tiler = Tiler(half, graph.is_compiled, lacks_bulge).run(large_tensors(half.graph))
+        tiler.graph_module.recompile()
+        return tiler.graph_module
 
     backward = forward
 
@@ -76,8 +166,32 @@ class Tile(Strategy):
         return option.backward.peak() < (1 - config.LEAST_GAIN_OF_A_VARIANT) * last.backward.peak()
 
 
-def _starts_wide_rows(node: Node) -> bool:
-    if not widens(node) or value_of(node).ndim != 2:
-        return False
-    # A weight's gradient has a transposed left factor, and must exist whole.
-    return example_sizes(value_of(factors_of(node)[0]).stride())[-1] == 1
+def _named(graph: Graph, name: str) -> list[Node]:
+    return [node for node in graph.nodes if node.name == name]
+
+
+def _around(seed: Node, ratio: int) -> list[Node]:
+    least = elements_of(seed) / ratio
+
+    def neighbours(node: Node) -> Iterator[Node]:
+        near = (*data_operands(node), *data_users(node))
+        return (n for n in near if view_root(n).op == "call_function" and elements_of(n) > least)
+
+    return reachable([seed], neighbours)
+
+
+def _described(choice: TileChoice) -> str:
+    stretch = choice.stretch
+    lines = dict.fromkeys(source_of(node) for node in sorted(stretch.interior) if not is_view(node))
+    runs = Counter(n for loop in stretch.loops for n, _ in loop.computed if n in PRODUCTS)
+    runs_twice = max(runs.values(), default=0) > (2 if choice.pivot else 1)
+    shape = list(example_sizes(shape_of(stretch.seed)))
+    return (
+        f"are made in {{count}} tiles along dimension {stretch.axis.dim} of {shape}, which spares "
+        f"{format_bytes(choice.spared)} at {', '.join(filter(None, lines))}; "
+        + ("a later loop computes them again" if runs_twice else "no matmul runs twice")
+    )
+
+
+def _with_effects(graph: Graph) -> list[Node]:
+    return [n for n in graph.nodes if n in RANDOM or is_collective(n) or is_mutable(n)]

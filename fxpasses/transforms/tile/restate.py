@@ -1,79 +1,34 @@
-"""Restating operators on a wide tensor in the few forms that a loop over tiles knows."""
+"""Restating the operators around a large tensor in forms that more axes run through."""
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from ... import config
 from ...graph.builder import Builder, erase_unused
-from ...graph.nodes import arguments, aten, prims
+from ...graph.meta import MASK_INDICES
+from ...graph.nodes import arguments, aten, parts_of, prims, reachable
 from ...graph.storage import view_root
-from ...graph.values import are_equal, elements_of, example_sizes, has_shape, shape_of, value_of
-from ...ops.axes import TO_THE_END, Layout, dimension_of
+from ...graph.values import are_equal, has_shape, shape_of, tensor_of, value_of
+from ...ops.axes.rules import dimensions_of
 from ...ops.heads import has_one_weight
-from ...runtime.tile_loop import sum_dtype
-
-SPANNING = {aten.sum, aten.mean, aten.amax, aten.amin}
-OF_EVERYTHING: dict[Any, Any] = {aten.max.default: aten.amax, aten.min.default: aten.amin}
+from ...ops.registry import op_name
 
 
-def restated(graph: Graph, heads: Sequence[Node]) -> list[Node]:
-    """Returns the heads as they now are, under their old names."""
-    least = min(map(elements_of, heads))
-    classes = min(example_sizes(shape_of(head))[-1] for head in heads)
-
-    def is_wide(node: Node) -> bool:
-        is_large = config.NARROWING * elements_of(node) > least
-        return is_large and config.NARROWING * max(example_sizes(shape_of(node))) > classes
-
-    now = {head: head for head in heads}
-    for node in list(graph.nodes):
+def restate(nodes: Collection[Node], seed: Node) -> Node:
+    """Returns the seed as it now is, under its old name."""
+    for node in sorted({*nodes, *(user for each in nodes for user in each.users)}):
         rule = SPELLINGS.get(node.target)
-        if rule and node.users and any(map(is_wide, [node, *node.all_input_nodes])):
-            new = rule(Builder(node), node)
-            _replace(node, new)
-            if new is not None and node in now:
-                now[node] = view_root(new)
-                now[node].name = node.name
-    return list(now.values())
-
-
-def restate_reduction(node: Node, layout: Layout) -> bool:
-    """One that spans rows becomes one within each row and a small one, or else a matmul."""
-    op: Any = OF_EVERYTHING.get(node.target, getattr(node.target, "overloadpacket", None))
-    if op not in SPANNING or layout.classes is None:
-        return False
-    build, source, dtype = Builder(node), node.all_input_nodes[0], value_of(node).dtype
-    shape, call = shape_of(source), arguments(node)
-    dims = [dim % len(shape) for dim in call.get("dim") or range(len(shape))]
-    if layout.classes in dims and len(dims) > 1:
-        adds = op in (aten.sum, aten.mean)
-        reduce = (op.dim if op is aten.mean else op.dim_IntList) if adds else op.default
-        exact = {"dtype": sum_dtype(dtype)} if adds and dtype.is_floating_point else {}
-        result = build.call(reduce, source, [layout.classes], True, **exact)
-        result = build.call(reduce, result, dims, call.get("keepdim", False))
-        return _replace(node, build.cast(result, dtype))
-    others = [dim for dim, n in enumerate(shape) if dim not in dims and not are_equal(n, 1)]
-    is_of_rows = others == [layout.classes] == [len(shape) - 1] and not layout.cuts
-    if not (is_of_rows and op in (aten.sum, aten.mean) and dtype.is_floating_point):
-        return False
-    rows, classes = build.lengths([math.prod(shape[:-1]), shape[-1]])
-    ones = build.full([1, rows], 1, dtype)
-    matrix = build.reshape(build.cast(source, dtype), [rows, classes])
-    total = build.call(aten.mm.default, ones, matrix)
-    total = build.call(aten.div.Tensor, total, rows) if op is aten.mean else total
-    return _replace(node, build.reshape(total, build.lengths(shape_of(node))))
-
-
-def _replace(node: Node, new: Node | None) -> bool:
-    if new is not None:
-        node.replace_all_uses_with(new)
-        erase_unused(node)
-    return new is not None
+        if rule and node.users and (new := rule(Builder(node), node)) is not None:
+            node.replace_all_uses_with(new)
+            if node is seed:
+                seed = view_root(new)
+                seed.name = node.name
+            erase_unused(node)
+    return seed
 
 
 def _is_at(build: Builder, index: Node, dim: int, shape: Sequence[Any]) -> Node:
@@ -85,11 +40,11 @@ def _is_at(build: Builder, index: Node, dim: int, shape: Sequence[Any]) -> Node:
 
 def _scatter(build: Builder, node: Node) -> Node | None:
     """One element for each row is a choice, which Inductor can fuse."""
-    dim, (base, _, index, given) = dimension_of(node), node.args
+    (dim,), (base, _, index, given) = dimensions_of(node), node.args
     assert isinstance(index, Node)
     shape = [1 if i == dim else size for i, size in enumerate(shape_of(node))]
     operands = [each for each in (index, given) if isinstance(each, Node)]
-    if dim is None or not all(has_shape(each, shape) for each in operands):
+    if not all(has_shape(each, shape) for each in operands):
         return None
     if not isinstance(given, Node):
         given = build.full([], given, value_of(node).dtype)
@@ -113,6 +68,8 @@ def _class_of_each_row(build: Builder, node: Node) -> Node | None:
 
 
 def _index(build: Builder, node: Node) -> Node | None:
+    if masked := _rows_of_mask(build, node):
+        return build.call(aten.index.Tensor, *masked)
     column = _class_of_each_row(build, node)
     picked = column and build.call(aten.gather.default, node.args[0], 1, column)
     return picked and build.call(aten.squeeze.dim, picked, 1)
@@ -120,6 +77,9 @@ def _index(build: Builder, node: Node) -> Node | None:
 
 def _index_put(build: Builder, node: Node) -> Node | None:
     call, shape = arguments(node), shape_of(node)
+    if masked := _rows_of_mask(build, node):
+        put = build.call(aten.index_put.default, *masked, *node.args[2:])
+        return build.reshape(put, build.lengths(shape))
     column = has_shape(call["values"], shape[:1]) and _class_of_each_row(build, node)
     if not column:
         return None
@@ -140,23 +100,6 @@ def _bmm(build: Builder, node: Node) -> Node | None:
     return build.reshape(product, build.lengths(shape_of(node)))
 
 
-def _bounds_of_index(node: Node) -> tuple[int, int] | None:
-    index = arguments(node)["index"]
-    return (index, TO_THE_END if index == -1 else index + 1) if isinstance(index, int) else None
-
-
-def _select(build: Builder, node: Node) -> Node | None:
-    dim, bounds = dimension_of(node), _bounds_of_index(node)
-    part = bounds and build.call(aten.slice.Tensor, node.args[0], dim, *bounds)
-    return part and build.call(aten.squeeze.dim, part, dim)
-
-
-def _select_scatter(build: Builder, node: Node) -> Node | None:
-    dim, bounds = dimension_of(node), _bounds_of_index(node)
-    part = bounds and build.call(aten.unsqueeze.default, node.args[1], dim)
-    return bounds and build.call(aten.slice_scatter.default, node.args[0], part, dim, *bounds)
-
-
 def _bounds_of_parts(build: Builder, parts: Sequence[torch.Tensor], dim: int) -> list[list[Any]]:
     ends = [sum(part.size(dim) for part in parts[:count]) for count in range(len(parts) + 1)]
     return [build.lengths(ends[i : i + 2]) for i in range(len(parts))]
@@ -172,27 +115,115 @@ def _part_of_split(build: Builder, node: Node) -> Node | None:
     return build.call(aten.slice.Tensor, split.args[0], dim, *bounds)
 
 
-def _cat(build: Builder, node: Node) -> Node | None:
-    call, like = arguments(node), value_of(node)
-    parts = [value_of(part) for part in call["tensors"]]
-    if any((part.dtype, part.ndim) != (like.dtype, like.ndim) for part in parts):
+def _rows_of_mask(build: Builder, node: Node) -> tuple[Node, list[Node]] | None:
+    """For `tensor[mask]`, the tensor with the mask's dimensions as one, and indices into that."""
+    source, (mask, *others) = node.all_input_nodes[0], arguments(node)["indices"]
+    if others or mask is None or value_of(mask).dtype != torch.bool:
         return None
-    result = build.full(build.lengths(like.shape), 0, like.dtype)
-    all_bounds = _bounds_of_parts(build, parts, call["dim"])
-    for part, bounds in zip(call["tensors"], all_bounds, strict=True):
-        result = build.call(aten.slice_scatter.default, result, part, call["dim"], *bounds)
+    shape, rank = shape_of(source), len(shape_of(mask))
+    indices = next((n for n in mask.users if MASK_INDICES in n.meta), None)
+    if rank == len(shape) or not (indices or node.target is aten.index.Tensor):
+        return None
+    rows, *rest = build.lengths([math.prod(shape[:rank]), *shape[rank:]])
+    if indices is None:
+        places = build.reshape(build.iota(rows), build.lengths(shape[:rank]))
+        with node.graph.inserting_before(node):
+            indices = node.graph.call_function(aten.index.Tensor, (places, [mask]))
+        # It takes over the size that depends on data, which a new call would name anew.
+        with value_of(node).fake_mode:
+            value = value_of(places).new_empty(shape_of(node)[:1])
+        indices.meta = node.meta | {"val": value, MASK_INDICES: True}
+        for size in [user for user in node.users if user.target is aten.sym_size.int]:
+            size.args = (indices, 0) if size.args[1] == 0 else size.args
+    return build.reshape(source, [rows, *rest]), [indices]
+
+
+def _gather(build: Builder, node: Node) -> Node | None:
+    """Picking before a row's statistics are subtracted spares a sweep that would wait for them."""
+    (dim,), call = dimensions_of(node), arguments(node)
+    source, steps = call["self"], list[Node]()
+    if not all(i == dim or are_equal(n, shape_of(node)[i]) for i, n in enumerate(shape_of(source))):
+        return None
+    while source.target in (aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+        first, other = source.args[0], tensor_of(source.args[1])
+        size = (
+            1
+            if other is None
+            else [*[1] * len(shape_of(node)), *other.shape][dim - len(shape_of(node))]
+        )
+        if not (are_equal(size, 1) and has_shape(first, shape_of(source))):
+            break
+        source, steps = first, [source, *steps]
+    if not steps:
+        return None
+    result = build.call(aten.gather.default, source, dim, call["index"])
+    for step in steps:
+        result = build.call(step.target, result, step.args[1], **step.kwargs)
     return result
 
+
+def _scaled_softmax(build: Builder, node: Node) -> Node | None:
+    """Inductor takes a scaled softmax's maximum in two ways, and chooses by a third reduction.
+
+    The second serves a row with an infinite score, for which the first gives the same numbers.
+    """
+    test, stable, plain = map(_operands, (node.args[0], node.args[1], node.args[2]))
+    names = [op_name(each) for each in node.all_input_nodes]
+    if names not in (["logical_not", scale, "sub"] for scale in ("mul", "div")) or len(plain) < 2:
+        return None
+    has_maxima = all(
+        len(pair) == 2 and op_name(pair[1]) == "amax" and pair[1].args[0] is pair[0]
+        for pair in (plain, _operands(stable[0]))
+    )
+    checks = reachable(test, lambda each: () if each is plain[0] else each.all_input_nodes)
+    is_finite = {op_name(n) for n in checks if n is not plain[0]} == FINITE_ROWS
+    return node.all_input_nodes[1] if has_maxima and is_finite else None
+
+
+def _operands(node: Any) -> list[Node]:
+    return node.all_input_nodes
+
+
+def _diagonal(build: Builder, node: Node) -> Node | None:
+    call = arguments(node)
+    shape = shape_of(call["self"])
+    if len(shape) != 2 or call["offset"] != 0 or not are_equal(*shape):
+        return None
+    own = build.call(aten.unsqueeze.default, build.iota(*build.lengths(shape[:1])), 1)
+    if "src" not in call:
+        return build.call(
+            aten.squeeze.dim, build.call(aten.gather.default, call["self"], 1, own), 1
+        )
+    return build.call(aten.where.self, _is_at(build, own, 1, shape), call["src"], call["self"])
+
+
+def _convolution_gradients(build: Builder, node: Node) -> Node | None:
+    """The input's gradient goes along the batch and the others are sums, so each gets a call."""
+    *args, wanted = arguments(node).values()
+    if not (wanted[0] and any(wanted[1:])):
+        return None
+    build = Builder(node, origin=parts_of(node)[0])
+    masks = [True, False, False], [False, *wanted[1:]]
+    calls = [build.call(node.target, *args, mask) for mask in masks]
+    for part in parts_of(node):
+        part.replace_input_with(node, calls[part.args[1] != 0])
+    return calls[0]
+
+
+# What Inductor tests a scaled softmax's rows with.
+FINITE_ROWS = {"any", "logical_not", "mul", "eq", "ne", "abs"}
 
 SPELLINGS: dict[Any, Callable[[Builder, Node], Node | None]] = {
     aten.scatter.value: _scatter,
     aten.scatter.src: _scatter,
     aten.scatter_add.default: _scatter,
+    aten.gather.default: _gather,
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
+    aten.diagonal.default: _diagonal,
+    aten.diagonal_scatter.default: _diagonal,
+    aten.where.self: _scaled_softmax,
+    aten.convolution_backward.default: _convolution_gradients,
     aten.bmm.default: _bmm,
-    aten.select.int: _select,
-    aten.select_scatter.default: _select_scatter,
     operator.getitem: _part_of_split,
-    aten.cat.default: _cat,
 }

@@ -1,0 +1,38 @@
+"""How long a tile is. The planner asks for an example's sizes, and a loop for those it gets."""
+
+from typing import NamedTuple
+
+import torch
+
+from ... import config
+from ...config import constants_for
+from ...graph.strides import aligned
+
+
+class Footprint(NamedTuple):
+    """What decides a loop's length of tile, beside its sizes."""
+
+    itemsize: int  # Of its widest tensor.
+    temporaries: float  # The bytes that a tile takes for each element of that.
+    # A tile of this many bytes outweighs passing once more over the weights and the totals.
+    amortizing: int
+
+
+def tile_length(footprint: Footprint, length: int, elements: int, device: torch.device) -> int:
+    """For an axis of `length`, and a widest tensor with `elements`."""
+    constants, across = constants_for(device), max(1, elements) / max(1, length)
+    least = constants.smallest_tiled_bytes * constants.least_tile_share
+    most = max(config.TILE_SHARE * elements * footprint.itemsize, least)
+    nbytes = min(most, max(constants.tile_bytes, footprint.amortizing))
+    longest = int(min(nbytes / footprint.temporaries, config.MOST_TILE_ELEMENTS) / across)
+    step = min(constants.tile_alignment, 2 ** max(0, longest.bit_length() - 2))
+    count = max(2, -(-length // max(1, longest // step * step)))
+    return max(1, min(length, aligned(-(-length // count), step)))
+
+
+def tile_lengths(length: int, longest: int) -> list[int]:
+    """A last tile of 1 would need code of its own."""
+    count, rest = divmod(length, longest)
+    if rest == 1 and count and longest > 2:
+        return [longest] * (count - 1) + [longest - 1, 2]
+    return [longest] * count + [rest] * bool(rest)
