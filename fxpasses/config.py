@@ -219,6 +219,8 @@ EXTENTS: tuple[int, ...] = (2, 8, 64)
 LEAST_GAIN_OF_AN_EXTENT: float = 0.15
 # A stretch spares this many times the bytes that enter and leave it.
 LEAST_BULGE: int = 2
+# An interpolation's gradient is gathered if that reads each element at most this often.
+MOST_WINDOW_READS: int = 3
 # A tile that is shorter than this cannot shrink to fit its plan, so a budget measures its code.
 SHORTEST_SHRINKING_TILE: int = 8
 # Generated code may count a tile's elements in 32 bits.

@@ -11,6 +11,7 @@ from torch._inductor.compile_fx import compile_fx
 
 import fxpasses
 from fxpasses import _torch
+from fxpasses.config import constants_for
 
 aten = torch.ops.aten
 
@@ -136,3 +137,11 @@ def torchrun(script, *argv):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def tile_from(monkeypatch, device, nbytes):
+    """Have tensors of a test's size tiled as large ones are, whose matmuls take all the time."""
+    constants = constants_for(torch.device(device))
+    monkeypatch.setattr(constants, "smallest_tiled_bytes", nbytes)
+    monkeypatch.setattr(constants, "multiplications_per_launch", 0)
+    monkeypatch.setattr(constants, "multiplications_per_byte", 0)

@@ -97,6 +97,7 @@ def compile_writing(
         graph_module = make_fx(lambda given: function(*given), rules, tracing_mode="symbolic")(
             inputs
         )
+        graph_module.shape_env = None  # It would keep the code out of the cache.
         graph_module.graph.set_codegen(torch.fx.graph.CodeGen())
         graph_module.recompile()
         options = {"is_inference": True, "cudagraphs": load("BoxedBool")(False)}

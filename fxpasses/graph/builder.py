@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from .. import _torch
-from .nodes import aten, inputs_of, prims
+from .nodes import ancestors, aten, inputs_of, prims
 from .strides import inverse_order, is_dense_in
 from .values import sizes_among, value_of
 
@@ -53,6 +53,8 @@ class Builder:
     def arithmetic(self, op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         """Arithmetic on lengths, each a number or a node."""
         is_static = isinstance(left, int) and isinstance(right, int)
+        if op is operator.mul and 1 in (left, right):
+            return left if right == 1 else right
         return op(left, right) if is_static else self.call(op, left, right)
 
     def product(self, lengths: Sequence[Any]) -> Any:
@@ -151,3 +153,24 @@ def erase_unused(*nodes: Node) -> None:
             pending += node.all_input_nodes
             node.graph.erase_node(node)
             erased.add(node)
+
+
+def computed_on_host(constant: Node) -> Any:
+    """The real value of a node that depends on no input."""
+    values: dict[Node, Any] = {}
+    steps = sorted(ancestors([constant]))
+    last_reader = {operand: node for node in steps for operand in node.all_input_nodes}
+
+    def on_host(value: Any) -> Any:
+        is_device = isinstance(value, torch.device | str)
+        return values[value] if isinstance(value, Node) else "cpu" if is_device else value
+
+    with torch.device("cpu"):
+        for node in steps:
+            args, kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), on_host)
+            op = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+            values[node] = op(*args, **kwargs)
+            del args, kwargs
+            for operand in node.all_input_nodes:
+                values[operand] = None if last_reader[operand] is node else values[operand]
+    return values[constant]

@@ -210,7 +210,6 @@ LINEAR_IN = {
         """clone neg sum mean convert_element_type cumsum gather index _unsafe_index rev
         convolution_backward avg_pool2d_backward _cdist_backward"""
     ): (all, (0,)),
-    Group("copy"): (all, (1,)),
     Group("add sub slice_scatter select_scatter"): (all, (0, 1)),
     Group("where"): (all, (1, 2)),
     Group("constant_pad_nd index_put _unsafe_index_put"): (all, (0, 2)),

@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .. import config
-from ..graph.builder import erase_unused
+from ..graph.builder import computed_on_host, erase_unused
 from ..graph.nodes import ancestors, calls_of, torch_name
 from ..graph.storage import storages_of
 from ..graph.values import tensor_of, tensors_in, value_of
@@ -72,22 +72,7 @@ def _is_constant(mask: Node) -> bool:
 
 
 def _is_triangle(mask: Node) -> bool:
-    values: dict[Node, Any] = {}
-    steps = sorted(ancestors([mask]))
-    last_reader = {operand: node for node in steps for operand in node.all_input_nodes}
-
-    def on_host(value: Any) -> Any:
-        is_device = isinstance(value, torch.device | str)
-        return values[value] if isinstance(value, Node) else "cpu" if is_device else value
-
-    with torch.device("cpu"):
-        for node in steps:
-            args, kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), on_host)
-            op = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-            values[node] = op(*args, **kwargs)
-            del args, kwargs
-            for operand in node.all_input_nodes:
-                values[operand] = None if last_reader[operand] is node else values[operand]
-        found, positions = values[mask], torch.arange(values[mask].size(-1))
+    found = computed_on_host(mask)
+    positions = torch.arange(found.size(-1), device="cpu")
     is_square = found.size(-2) == found.size(-1)
     return is_square and torch.equal(found, (positions[:, None] >= positions).expand_as(found))

@@ -8,9 +8,8 @@ from torch import nn
 
 import fxpasses
 from fxpasses import config
-from fxpasses.config import constants_for
 
-from ..helpers import assert_same_step, remarks
+from ..helpers import assert_same_step, remarks, tile_from
 
 REFUSAL = "double backward|donated buffers"
 
@@ -61,7 +60,7 @@ def returned(hidden, weight, labels):
 def test_a_second_derivative_raises_whichever_input_it_is_asked_of(
     count, budget, device, monkeypatch
 ):
-    monkeypatch.setattr(constants_for(torch.device(device)), "smallest_tiled_bytes", 2**16)
+    tile_from(monkeypatch, device, 2**16)
     body, head = nn.Linear(16, 16), nn.Linear(16, 2000, bias=False)
     backend = fxpasses.Backend(compiler="eager", memory_budget=budget)
     inner = torch.compile(lambda *args: returned(*args)[:count], backend=backend)

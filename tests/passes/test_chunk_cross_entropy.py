@@ -5,9 +5,8 @@ from torch import nn
 
 import fxpasses
 from fxpasses import config
-from fxpasses.config import constants_for
 
-from ..helpers import assert_same_step, check_backend, export, leaves, line_of, remarks
+from ..helpers import assert_same_step, check_backend, export, leaves, line_of, remarks, tile_from
 
 NAME = "ChunkCrossEntropy"
 BATCH, LENGTH, WIDTH, CLASSES = 3, 11, 8, 50
@@ -15,9 +14,7 @@ BATCH, LENGTH, WIDTH, CLASSES = 3, 11, 8, 50
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch, device):
-    monkeypatch.setattr(
-        constants_for(torch.device(device)), "smallest_tiled_bytes", 7 * CLASSES * 4
-    )
+    tile_from(monkeypatch, device, 7 * CLASSES * 4)
     # So that these few bytes count as a gain.
     monkeypatch.setattr(config, "LEAST_BYTES_SPARED_BY_TILES", -(2**16))
 

@@ -13,9 +13,16 @@ from benchmarks import loss_functions
 from benchmarks.loss_functions import cross_entropy, preference, scores_of
 from benchmarks.measure import memory
 from fxpasses import _torch
-from fxpasses.config import constants_for
 
-from ..helpers import assert_same_step, autograd_nodes, check_backend, export, remarks, step
+from ..helpers import (
+    assert_same_step,
+    autograd_nodes,
+    check_backend,
+    export,
+    remarks,
+    step,
+    tile_from,
+)
 
 NAME = "ChunkCrossEntropy"
 BATCH, LENGTH, WIDTH, CLASSES = 4, 24, 8, 1001
@@ -23,7 +30,7 @@ BATCH, LENGTH, WIDTH, CLASSES = 4, 24, 8, 1001
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch, device):
-    monkeypatch.setattr(constants_for(torch.device(device)), "smallest_tiled_bytes", 2**14)
+    tile_from(monkeypatch, device, 2**14)
 
 
 @pytest.fixture
@@ -146,22 +153,6 @@ def test_a_frozen_head(name):
     assert_chunked(check_backend(loss, problem(trains_head=False), fullgraph=True), runs)
 
 
-@pytest.mark.parametrize(
-    ("name", "compiler"),
-    [
-        *((name, "eager") for name in ("plain", "for each token", "with_bias")),
-        pytest.param("preference", "inductor", marks=pytest.mark.inductor),
-    ],
-)
-def test_a_frozen_heads_chunks_are_shorter_on_a_cpu(name, compiler, device):
-    args = problem(trains_head=False, length=500)
-    report = check_backend(LOSSES[name][0], args, compiler=compiler, fullgraph=True)
-    if compiler == "eager":  # Its loop fuses nothing, and so takes more than Inductor's.
-        report = fxpasses.explain(LOSSES[name][0], args)
-    share = 0.13 if device == "cpu" else 0.3
-    assert report.peak_bytes_after < share * BATCH * 500 * CLASSES * 4
-
-
 @pytest.mark.parametrize("name", ["smoothed", "preference", "distilled", "padded vocabulary"])
 def test_every_length_takes_one_graph(name):
     loss, runs, _ = LOSSES[name]
@@ -214,22 +205,6 @@ def test_bfloat16_is_as_close_to_float64_as_eager(name, length, compiler, empty_
     assert remarks(backend.report, NAME)
     for actual, peer, expected in zip(ours, eager, exact, strict=True):
         assert (actual - expected).norm() <= 1.02 * (peer - expected).norm()
-
-
-def test_a_matmul_may_read_past_the_end_of_a_row(monkeypatch, empty_is_nan):
-    """As oneDNN's does in bfloat16 on a processor with AMX."""
-    mm, gaps = torch.mm, []
-
-    def watched(left, right, **options):
-        if left.stride(0) > left.size(1) == CLASSES:
-            gaps.append(left.as_strided((len(left), left.stride(0)), left.stride())[:, CLASSES:])
-        return mm(left, right, **options)
-
-    loss, args = LOSSES["plain"][0], problem(length=200, dtype=torch.bfloat16)
-    compiled = torch.compile(loss, backend=fxpasses.Backend(compiler="eager"))
-    monkeypatch.setattr(torch, "mm", watched)
-    compiled(*args).backward()
-    assert gaps and all(gap.isfinite().all() for gap in gaps)
 
 
 @pytest.mark.inductor

@@ -1,6 +1,7 @@
 """Pricing each axis and each extent of a stretch, and choosing among them."""
 
-import operator
+import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,16 +11,24 @@ from torch.fx import Node
 from ... import config
 from ...graph.nodes import aten, constants_of
 from ...graph.storage import is_view, readers_of, view_root
-from ...graph.values import bytes_of, device_of, elements_of, example_sizes, shape_of, tensors_in
-from ...liveness.inductor.traits import Kind, traits_of
+from ...graph.values import (
+    bytes_of,
+    device_of,
+    elements_of,
+    example_sizes,
+    shape_of,
+    tensor_of,
+    tensors_in,
+)
 from ...ops import registry
 from ...ops.axes import Axis, map_to
 from ...ops.axes.rules import Combine
 from ...ops.costs import work
 from ...ops.registry import CASTS
+from ..min_cut import Prices, cheapest_cut
 from .length import Footprint, tile_length
 from .pivots import Pivot, pivot_of
-from .stretch import BACKWARD, Loop, Stretch, Survey
+from .stretch import BACKWARD, Loop, Stretch, Survey, Tile
 
 
 class TileChoice(NamedTuple):
@@ -32,12 +41,7 @@ class TileChoice(NamedTuple):
     nbytes: int  # All that the loops take and make.
     time: int  # Of the same operators on whole tensors.
     added: int
-
-    @property
-    def price(self) -> float:
-        """In bytes. A third more time, as for a fourth matmul, is worth as much as a tile takes."""
-        per_time = 3 * config.TILE_SHARE * bytes_of(self.stretch.seed) / max(1, self.time)
-        return self.nbytes + per_time * self.added
+    price: float  # Its bytes, and what the added time is worth in bytes.
 
     @property
     def is_no_slower(self) -> bool:
@@ -49,13 +53,20 @@ class TileChoice(NamedTuple):
 def best_choice(survey: Survey, seed: Node, *, is_early: bool) -> TileChoice | None:
     """A stretch takes in smaller tensors only if that lowers its price by a good share."""
     best, seen = None, 0
+    core, around = (survey.around(seed, survey.elements[seed] / config.EXTENTS[i]) for i in (0, -1))
+    # Twice the time of the widest tensors' operators is worth as much as one of them takes.
+    time = sum(map(_time, {n for node in core for n in (node, *survey.users[node])}))
+    per_byte = max(1, time) / bytes_of(seed)
     for ratio in config.EXTENTS:
         least = survey.elements[seed] / ratio
         large = survey.around(seed, least)
         if len(large) == seen:
             continue
-        seen, stretches = len(large), _stretches(survey, seed, large, least)
-        choices = [_priced(each, pivot_of(each) if is_early else None) for each in stretches]
+        seen, stretches = len(large), _stretches(survey, seed, large, least, per_byte)
+        choices = [
+            _priced(each, pivot_of(each) if is_early else None, around, per_byte)
+            for each in stretches
+        ]
         found = min(choices, key=lambda each: (not each.spared, each.price), default=None)
         if found and found.spared and best and best.spared:
             gain = best.price - found.price
@@ -77,7 +88,9 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
-def _stretches(survey: Survey, seed: Node, large: list[Node], least: float) -> Iterator[Stretch]:
+def _stretches(
+    survey: Survey, seed: Node, large: list[Node], least: float, per_byte: float
+) -> Iterator[Stretch]:
     """One for each dimension of the seed, and of the other shapes in which it is seen."""
     tried: set[tuple[Node, Axis | None]] = set()
     for node in sorted(n for n in large if survey.elements[n] == survey.elements[seed]):
@@ -87,9 +100,41 @@ def _stretches(survey: Survey, seed: Node, large: list[Node], least: float) -> I
                 tried.update((each, found.result) for each, found in stretch.maps.items())
                 if seed in stretch.maps:
                     yield stretch
+                    if kept := _worth_keeping(stretch, per_byte):
+                        yield Stretch(survey, node, Axis(dim), least, kept)
 
 
-def _priced(stretch: Stretch, pivot: Pivot | None) -> TileChoice:
+def _worth_keeping(stretch: Stretch, per_byte: float) -> set[Node]:
+    """The tensors that cost less whole than a later loop of their half takes to compute them."""
+
+    def kept(earlier: Loop, loop: Loop) -> list[Node]:
+        tiles, again = {n.node: n for n in loop.computed}, {n for n, _ in earlier.computed}
+
+        def nbytes(node: Node) -> int | None:
+            can_keep = (
+                node in stretch.interior and tensor_of(node) is not None and not is_view(node)
+            )
+            is_early = can_keep and stretch.stage_for(tiles[node]) <= earlier.stage
+            return bytes_of(node) if is_early else None
+
+        prices = Prices(
+            math.ceil(per_byte),
+            *(nbytes, lambda node: _time(node) * (node in again)),
+            lambda node: [each.node for each in stretch.needs(tiles[node])],
+            {},
+            free={node for node, _ in loop.inputs} - tiles.keys(),
+            preferred=(),
+        )
+        cut = cheapest_cut(loop.results, prices)
+        return [node for node in cut.saved if node in tiles] if cut else []
+
+    pairs = itertools.pairwise(stretch.loops)
+    return {n for a, b in pairs if a.stage // BACKWARD == b.stage // BACKWARD for n in kept(a, b)}
+
+
+def _priced(
+    stretch: Stretch, pivot: Pivot | None, around: list[Node], per_byte: float
+) -> TileChoice:
     survey, loops, seed = stretch.survey, stretch.loops, stretch.seed
     constants, (length,) = constants_of(survey.graph), example_sizes([stretch.length])
     if pivot is not None:
@@ -100,20 +145,21 @@ def _priced(stretch: Stretch, pivot: Pivot | None) -> TileChoice:
         loops = [*loops[: index - 1], merged, *loops[index + 1 :]]
     computed = {node for loop in loops for node, _ in loop.computed}
     results = {node for loop in loops for node in loop.results}
-    stored = [n for n in computed & stretch.interior - results if _is_stored(n, survey)]
+    stored = [n for n in computed & stretch.interior - results if stretch.is_stored(n)]
     time = sum(map(_time, computed))
-    added, tile_bytes = -time, 0
+    added, in_tile = -time, 0
     for loop in loops:
         own = [node for node, _ in loop.computed]
         # About as many tensors are alive in a tile as this.
-        alive = min(3, max(1, sum(_is_stored(n, survey) for n in stretch.interior & {*own}) // 2))
+        count = sum(map(stretch.is_stored, stretch.interior & {*own}))
+        alive = min(3 if survey.fuses else 6, max(1, count // 2))
         footprint = footprint_of(loop, stretch, alive * tensors_in([seed])[0].itemsize)
         longest = tile_length(footprint, length, survey.elements[seed], device_of([seed]))
         whole, totals = _passed_again(loop, stretch)
         launches = constants.multiplications_per_launch * sum(_time(node) > 0 for node in own)
         again = constants.multiplications_per_byte * (whole + 2 * totals) + launches
         added += sum(map(_time, own)) + (length - 1) // longest * again
-        tile_bytes = max(tile_bytes, alive * bytes_of(seed) * longest // length)
+        in_tile = max(in_tile, alive * bytes_of(seed) * longest // length)
     inputs = {(view_root(n), axis is None) for loop in loops for n, axis in loop.inputs}
     made = {(n, stretch.maps[n].result is None) for n in results}
     made |= {(node, is_whole) for node, is_whole in inputs if node.op == "call_function"}
@@ -121,13 +167,26 @@ def _priced(stretch: Stretch, pivot: Pivot | None) -> TileChoice:
         bytes_of(n) for n in {n for n, is_whole in made if not is_whole} - survey.returned
     )
     widened = sum(_widening(n) * bytes_of(n) for n in results if stretch.maps[n].result is None)
-    # What a stretch leaves whole counts, wherever it lies.
-    left = {n for n in survey.around(seed, stretch.least) if n not in stretch.interior}
-    whole = sum(
-        bytes_of(n) for n in {n for n, _ in made} | {n for n in left if _is_stored(n, survey)}
+    # The tensors that stay whole further out are not all alive at once.
+    edges = {node for node, _ in made}
+    left = (n for n in around if n not in stretch.interior and n not in edges)
+    beyond = sum(bytes_of(node) for node in left if stretch.is_stored(node)) / 2
+    tiles = {tile for loop in loops for tile in loop.inputs}
+    tiles |= {Tile(node, stretch.maps[node].result) for node in results}
+    padded = sum(
+        bytes_of(node) * stretch.padding(axis) for node, axis in tiles if axis and axis.cuts
     )
-    nbytes = int(whole + widened + tile_bytes)
-    return TileChoice(stretch, pivot, sum(map(bytes_of, stored)), boundary, nbytes, time, added)
+    nbytes = int(sum(map(bytes_of, edges)) + padded + beyond + widened + in_tile)
+    return TileChoice(
+        stretch,
+        pivot,
+        sum(map(bytes_of, stored)),
+        boundary,
+        nbytes,
+        time,
+        added,
+        nbytes + added / per_byte,
+    )
 
 
 def _passed_again(loop: Loop, stretch: Stretch) -> tuple[int, int]:
@@ -136,15 +195,6 @@ def _passed_again(loop: Loop, stretch: Stretch) -> tuple[int, int]:
     partial = (n for n in loop.results if stretch.maps[n].result is None)
     totals = tensors_in(n for n in partial if stretch.maps[n].combine is not Combine.SCATTER)
     return whole, sum(elements_of(each) * sum_dtype(each.dtype).itemsize for each in totals)
-
-
-def _is_stored(node: Node, survey: Survey) -> bool:
-    """A guess, which `liveness` is too slow to make for every axis."""
-    if is_view(node) or node.target is operator.getitem:
-        return False
-    is_slow = node in registry.TRANSCENDENTAL and len(node.users) > 1
-    is_called = any(traits_of(reader).kind is Kind.CALL for reader in readers_of(node))
-    return not survey.fuses or is_slow or is_called or traits_of(node).kind is not Kind.POINTWISE
 
 
 def _time(node: Node) -> int:

@@ -1,5 +1,6 @@
 """How long a tile is. The planner asks for an example's sizes, and a loop for those it gets."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -21,13 +22,25 @@ class Footprint(NamedTuple):
 def tile_length(footprint: Footprint, length: int, elements: int, device: torch.device) -> int:
     """For an axis of `length`, and a widest tensor with `elements`."""
     constants, across = constants_for(device), max(1, elements) / max(1, length)
-    least = constants.smallest_tiled_bytes * constants.least_tile_share
-    most = max(config.TILE_SHARE * elements * footprint.itemsize, least)
-    nbytes = min(most, max(constants.tile_bytes, footprint.amortizing))
+    nbytes = _allowance(footprint, elements, device)
     longest = int(min(nbytes / footprint.temporaries, config.MOST_TILE_ELEMENTS) / across)
     step = min(constants.tile_alignment, 2 ** max(0, longest.bit_length() - 2))
     count = max(2, -(-length // max(1, longest // step * step)))
     return max(1, min(length, aligned(-(-length // count), step)))
+
+
+def tile_bytes(footprint: Footprint, length: int, elements: int, device: torch.device) -> int:
+    """What a loop may take for its tiles."""
+    whole = footprint.temporaries * elements
+    one = whole * tile_length(footprint, length, elements, device) / max(1, length)
+    return math.ceil(max(one, min(whole / 2, _allowance(footprint, elements, device))))
+
+
+def _allowance(footprint: Footprint, elements: int, device: torch.device) -> float:
+    constants = constants_for(device)
+    least = constants.smallest_tiled_bytes * constants.least_tile_share
+    most = max(config.TILE_SHARE * elements * footprint.itemsize, least)
+    return min(most, max(constants.tile_bytes, footprint.amortizing))
 
 
 def tile_lengths(length: int, longest: int) -> list[int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ... import _torch
+from ... import _torch, config
 from ...graph.joint import gradient_nodes
 from ...graph.nodes import (
     data_operands,
@@ -19,10 +19,11 @@ from ...graph.nodes import (
     reachable,
     reads_only_metadata,
 )
-from ...graph.storage import is_view, view_root
-from ...graph.values import elements_of, shape_of, tensors_in, value_of
+from ...graph.storage import is_view, readers_of, view_root
+from ...graph.values import elements_of, example_sizes, shape_of, tensors_in, value_of
+from ...liveness.inductor.traits import Kind, traits_of
 from ...ops import registry
-from ...ops.axes import Axis, AxisMap, map_from, map_to
+from ...ops.axes import Axis, AxisMap, Slice, map_from, map_to
 from ...ops.axes.rules import Combine
 from ...ops.registry import op_name
 from ...ops.rounding import is_sensitive, pointwise_ancestors, statistics
@@ -85,30 +86,40 @@ class Stretch:
     """A tensor with more than `least` elements is large, and is to exist only as tiles.
 
     A loop's results are what reads such tensors and is small or needed whole. Each loop computes
-    anew the large tensors that it needs.
+    anew the large tensors that it needs, but for those that are `kept` whole.
     """
 
-    def __init__(self, survey: Survey, seed: Node, axis: Axis, least: float) -> None:
-        self.survey, self.seed, self.axis, self.least = survey, seed, axis, least
+    def __init__(
+        self, survey: Survey, seed: Node, axis: Axis, least: float, kept: Collection[Node] = ()
+    ) -> None:
+        self.survey, self.seed, self.axis, self.least, self.kept = survey, seed, axis, least, kept
         self.length = shape_of(seed)[axis.dim]
         self.maps: dict[Node, AxisMap] = {}
         self.obstacles: dict[Node, Node] = {}  # From a large tensor to what needs it whole.
         self._spread()
-        whole = {maker_of(view_root(node)) for node in self.obstacles}
+        whole = {maker_of(view_root(node)) for node in (*self.obstacles, *kept)}
         # Forward's results are the caller's to change, so backward computes them again.
         whole |= {maker_of(n) for n in survey.returned if not survey.is_joint or n in survey.late}
-        large = (node for node, found in self.maps.items() if found.result and self._is_large(node))
+        large = (
+            node
+            for node, found in self.maps.items()
+            if found.result and self._is_large(node, found.result)
+        )
         self.interior = {node for node in large if maker_of(view_root(node)) not in whole}
         self.online: dict[Node, OnlineSum] = {}
         self._ready: dict[Node, int] = {}
         self._stages: dict[Tile, int] = {}
         self._fusible: set[Node] = set()
         self._results: set[Node] = set()
+        self._outside: set[Node] = set()  # The results that are left to the graph after all.
         for node in survey.nodes:
             self._place(node)
         # If so, all its loops take the same tiles, in which the matmuls give the same bits.
         self.is_pinned = False
         self.loops = self._loops(survey.statistics)
+        if idle := [loop for loop in self.loops if self._spares_nothing(loop)]:
+            self._outside = {node for loop in idle for node in loop.results}
+            self.loops = self._loops(survey.statistics)
         if self._mixes_roundings():
             self.is_pinned, self.loops = True, self._loops(())
 
@@ -135,8 +146,28 @@ class Stretch:
             self._stages[tile] = self._stage(tile) if is_inside else self._ready[tile.node]
         return self._stages[tile]
 
-    def _is_large(self, node: Node) -> bool:
-        return self.survey.elements[node] > self.least
+    def is_stored(self, node: Node) -> bool:
+        """Whether it would take memory with no loop: a guess, as `liveness` is too slow here."""
+        if is_view(node) or node.target is operator.getitem:
+            return False
+        kinds = [traits_of(reader).kind for reader in readers_of(node)]
+        is_slow = node in registry.TRANSCENDENTAL or Kind.REDUCTION in kinds
+        is_shared = is_slow and len(kinds) > 1 and node not in self._fusible
+        is_inlined = self.survey.fuses and traits_of(node).kind is Kind.POINTWISE
+        return is_shared or Kind.CALL in kinds or not is_inlined
+
+    def padding(self, axis: Axis | None) -> float:
+        """How many times larger a tensor is with the places that have been cut from this axis."""
+        like, share = tensors_in([self.seed])[0], 1.0
+        for cut in (cut for cut in axis.cuts if isinstance(cut, Slice)) if axis else ():
+            whole, length = example_sizes(
+                [_torch.sizes.size_from(n, like) for n in (cut.whole, cut.length)]
+            )
+            share *= whole / max(1, length)
+        return share
+
+    def _is_large(self, node: Node, axis: Axis | None) -> bool:
+        return self.survey.elements[node] * self.padding(axis) > self.least
 
     def _spread(self) -> None:
         """From the seed through large tensors, to those that they come from and to their users."""
@@ -151,9 +182,9 @@ class Stretch:
         for node in pending:
             found = self.maps[node]
             for operand, axis in found.operands.items():
-                if self._is_large(operand) and operand not in self.maps:
+                if self._is_large(operand, axis) and operand not in self.maps:
                     admit(operand, map_to(operand, axis))
-            if found.result is None or not self._is_large(node):
+            if found.result is None or not self._is_large(node, found.result):
                 continue
             for user in self.survey.users[node]:
                 if user not in self.maps and self.survey.elements[user]:
@@ -169,7 +200,7 @@ class Stretch:
             operands = node.all_input_nodes
         starts = BACKWARD if node in self.survey.late else 0
         self._ready[node] = max([starts, *map(self._ready.__getitem__, operands)])
-        if node not in maps and self.survey.elements[node] and not self._is_large(node):
+        if node not in maps and self.survey.elements[node] and not self._is_large(node, None):
             axes = ((n, maps[n].result) for n in operands if n in maps)
             ways = (map_from(node, operand, axis) for operand, axis in axes if axis)
             if found := next((each for each in ways if each and each.result), None):
@@ -217,7 +248,12 @@ class Stretch:
             stage = self._ready[node] - 1 if node in self._results else self._stages.get(tile)  # type: ignore[arg-type]
             # A loop also returns a matmul that it has to run anyway.
             is_run = node in registry.PRODUCTS and stage in loops and tile in loops[stage].computed
-            if tile and stage is not None and (node in self._results or is_run):
+            if (
+                tile
+                and stage is not None
+                and (node in self._results or is_run)
+                and node not in self._outside
+            ):
                 loop = loops.setdefault(stage, Loop(stage))
                 needed.update(self._add(loop, tile, anew))
             else:
@@ -242,6 +278,20 @@ class Stretch:
                     loop.inputs[each] = None
                     whole.append(node)
         return whole
+
+    def _spares_nothing(self, loop: Loop) -> bool:
+        inside = {node for node, _ in loop.computed} - {*loop.results}
+        is_plain = all(
+            n not in self.survey.statistics and n not in registry.PRODUCTS for n, _ in loop.computed
+        )
+        return (
+            is_plain
+            and not any(map(self.is_stored, inside & self.interior))
+            and all(
+                self.survey.elements[n] * config.NARROWING < self.survey.elements[self.seed]
+                for n in inside
+            )
+        )
 
     def _mixes_roundings(self) -> bool:
         """Whether a loop meets another's maximum, or repeats its choice."""

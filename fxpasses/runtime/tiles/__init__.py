@@ -1,7 +1,6 @@
 """The operator that runs a stretch of a graph a tile at a time."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from ... import _torch, config
 from ...graph.values import example_sizes
 from ...ops.formulas import Arguments
 from ...ops.registry import KERNEL_COPIES, MULTIPLICATIONS, SCRATCH
-from ...planning.tiles.length import tile_length, tile_lengths
+from ...planning.tiles.length import tile_bytes, tile_length, tile_lengths
 from .code import code_of
 from .program import Operand, TileProgram, resolved
 
@@ -55,12 +54,9 @@ def _tiles_of(
     return apart.split_with_sizes([each * inner for each in lengths], dim)
 
 
-def _planned(
-    loop: TileProgram, length: int, elements: int, device: torch.device
-) -> tuple[int, int]:
+def _planned(loop: TileProgram, *extent: Any) -> tuple[int, int]:
     """A tile's length and its bytes."""
-    longest = tile_length(loop.footprint, length, elements, device)
-    return longest, math.ceil(loop.footprint.temporaries * elements * longest / max(1, length))
+    return tile_length(loop.footprint, *extent), tile_bytes(loop.footprint, *extent)
 
 
 def _fitted(

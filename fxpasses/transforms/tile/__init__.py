@@ -1,6 +1,5 @@
 """Running the stretches of a graph that have large tensors a tile at a time."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from ...graph.nodes import (
     inputs_of,
     is_collective,
     is_mutable,
+    maker_of,
     reachable,
 )
 from ...graph.storage import is_view, view_root
@@ -74,51 +74,41 @@ class Tiler:
                 outcome = self._tile(trial.graph, seed, settled)
             except UnknownLength:
                 outcome = Outcome(seed, "the graph's inputs do not tell one of their sizes", False)
-            self.outcomes.append(outcome)
-            self.graph_module = trial if outcome.is_tiled else self.graph_module
+            self.outcomes += [outcome] if outcome else []
+            self.graph_module = trial if outcome and outcome.is_tiled else self.graph_module
         return self
 
-    def _survey(self, graph: Graph) -> Survey:
-        return Survey(graph, is_joint=self.is_joint, fuses=self.is_compiled)
-
-    def _tile(self, graph: Graph, original: Node, settled: set[str]) -> Outcome:
+    def _tile(self, graph: Graph, original: Node, settled: set[str]) -> Outcome | None:
         graph.eliminate_dead_code()
         remove_waits(graph)  # Each would split a loop in two.
         order, (seed,) = _with_effects(graph), _named(graph, original.name) or [original]
         if seed is original:
-            return Outcome(original, "nothing reads them", False)
+            return None
         settled.update(node.name for node in _around(seed, 2))
         seed = remove_padding(_around(seed, config.NARROWING)).get(seed, seed)
-        seed = restate(_around(seed, config.NARROWING), seed)
+        seed = restate(_around(seed, config.EXTENTS[-1]), seed)
         seed = join_pieces(seed, _around(seed, config.NARROWING))
-        choice = best_choice(self._survey(graph), seed, is_early=self.is_early)
-        if choice is None or not choice.spared:
-            obstacles = choice.stretch.obstacles.values() if choice else ()
-            cause = next(iter(obstacles), seed)
-            why = "needs them whole along every axis" if obstacles else "cannot make a part of them"
-            return Outcome(original, f"`{operation_name(cause)}` {why}", False, cause)
+        survey = Survey(graph, is_joint=self.is_joint, fuses=self.is_compiled)
+        choice = best_choice(survey, seed, is_early=self.is_early)
+        if choice is None:
+            return Outcome(original, f"`{operation_name(seed)}` cannot make a part of them", False)
+        if not choice.spared:
+            cause = next(iter(choice.stretch.obstacles.values()), None)
+            if cause is None:
+                return None  # Inductor stores none of them anyway.
+            return Outcome(original, f"`{operation_name(cause)}` needs them whole", False, cause)
         if objection := self.objection(choice):
             return Outcome(original, objection, False)
-        stretch, pivot, text = choice.stretch, choice.pivot, _described(choice)
-        if pivot is not None:
-            take_gradients_early(pivot, stretch)
-            stretch = Stretch(self._survey(graph), stretch.seed, stretch.axis, stretch.least)
-        count = max(count_tiles(map_arg(arguments(call), value_of)) for call in outline(stretch))
+        pivot = choice.pivot
+        stretch = take_gradients_early(pivot, choice.stretch) if pivot else choice.stretch
+        text = _described(stretch, choice.spared, outline(stretch))
         alive = set(graph.nodes)
         if _with_effects(graph) != [node for node in order if node in alive]:
             return Outcome(
                 original, "random numbers or collectives would change their order", False
             )
         held = sum(map(bytes_of, pivot.results)) if pivot else 0
-        cause = next(iter(stretch.obstacles.values()), seed)
-        return Outcome(
-            original,
-            text.replace("{count}", str(count)),
-            True,
-            cause,
-            choice.price - choice.nbytes,
-            held,
-        )
+        return Outcome(original, text, True, None, choice.price - choice.nbytes, held)
 
 
 def large_tensors(graph: Graph) -> list[Node]:
@@ -130,7 +120,9 @@ def large_tensors(graph: Graph) -> list[Node]:
     ]
     # A weight's cast, or its gradient, is no part of a bulge.
     weights = {elements_of(n) for n in inputs_of(graph)}
-    large = [node for node in large if elements_of(node) not in weights and splits_of(node)]
+    large = [
+        node for node in large if elements_of(node) not in weights and splits_of(maker_of(node))
+    ]
     least = max(map(elements_of, large), default=0) / config.NARROWING
     return sorted((n for n in large if elements_of(n) >= least), key=lambda n: -elements_of(n))
 
@@ -180,16 +172,17 @@ def _around(seed: Node, ratio: int) -> list[Node]:
     return reachable([seed], neighbours)
 
 
-def _described(choice: TileChoice) -> str:
-    stretch = choice.stretch
-    lines = dict.fromkeys(source_of(node) for node in sorted(stretch.interior) if not is_view(node))
-    runs = Counter(n for loop in stretch.loops for n, _ in loop.computed if n in PRODUCTS)
-    runs_twice = max(runs.values(), default=0) > (2 if choice.pivot else 1)
+def _described(stretch: Stretch, spared: int, calls: list[Node]) -> str:
+    count = max(count_tiles(map_arg(arguments(call), value_of)) for call in calls)
+    nodes = (node for node in stretch.survey.nodes if node in stretch.interior)
+    lines = filter(None, dict.fromkeys(map(source_of, nodes)))
+    products = [n for loop in stretch.loops for n, _ in loop.computed if n in PRODUCTS]
+    is_repeated = len(products) > len(set(products))
     shape = list(example_sizes(shape_of(stretch.seed)))
     return (
-        f"are made in {{count}} tiles along dimension {stretch.axis.dim} of {shape}, which spares "
-        f"{format_bytes(choice.spared)} at {', '.join(filter(None, lines))}; "
-        + ("a later loop computes them again" if runs_twice else "no matmul runs twice")
+        f"are made in {count} tiles along dimension {stretch.axis.dim} of {shape}, which spares "
+        f"{format_bytes(spared)} at {', '.join(lines)}; "
+        + ("a later loop computes them again" if is_repeated else "no matmul runs twice")
     )
 
 

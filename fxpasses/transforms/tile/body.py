@@ -11,9 +11,10 @@ from ... import _torch
 from ...graph.builder import Builder
 from ...graph.describe import dtype_name
 from ...graph.nodes import arguments, aten, in_postorder
-from ...graph.strides import memory_order
-from ...graph.values import example_sizes, is_symbolic, shape_of, tensors_in, value_of
+from ...graph.strides import may_overlap, memory_order
+from ...graph.values import elements_of, example_sizes, is_symbolic, shape_of, tensors_in, value_of
 from ...ops.axes import Axis, AxisMap, Picked, Slice
+from ...ops.registry import POINTWISE
 from ...planning.tiles.stretch import Loop, Stretch, Tile
 from ...runtime.tiles.program import Operand, Size
 from .resize import resized, shape_with, uncut
@@ -90,6 +91,12 @@ class Body:
         places = self.outer.iota(*self.outer.lengths([self.stretch.length]))
         return self.build.call(aten.select.int, self._input(places, Axis(0)), 0, 0)
 
+    def checked(self, index: Node) -> Node:
+        """An index into the axis. No tile would notice one that is out of bounds."""
+        places = self.outer.iota(*self.outer.lengths([self.stretch.length]))
+        flat = self.outer.call(aten.gather.default, places, 0, self.outer.reshape(index, [-1]))
+        return self._input(self.outer.reshape(flat, self.outer.lengths(shape_of(index))), None)
+
     def result(
         self, like: Any, axis: Axis | None, dtype: torch.dtype | None = None, start: Any = None
     ) -> Node:
@@ -134,6 +141,8 @@ class Body:
         elif axis is not None:
             # No index is out of bounds at 0, and no logarithm infinite at 1.
             node = uncut(self.outer, node, axis, int(value.is_floating_point()))
+        elif _is_strided(node):
+            node = self.outer.contiguous(node)
         return self._input(node, axis)
 
     def _input(self, given: Node, axis: Axis | None) -> Node:
@@ -196,3 +205,11 @@ class Body:
             result = self.build.call(node.target.overloadpacket, *args, **kwargs)  # type: ignore[union-attr]
             return self.build.cast(result, value_of(node).dtype)
         return resized(self.build, node, found.result, self.length, value)
+
+
+def _is_strided(node: Node) -> bool:
+    """Whether its last dimension has gaps, which would keep each tile's loops from vectorising."""
+    value = value_of(node)
+    has_gaps = example_sizes(value.stride())[-1:] > (1,) and example_sizes(value.shape)[-1] > 1
+    is_broadcast = all(n in POINTWISE and elements_of(n) > elements_of(node) for n in node.users)
+    return has_gaps and is_broadcast and not may_overlap(value)

@@ -10,12 +10,15 @@ from ...graph.nodes import aten, maker_of
 from ...graph.values import value_of
 from ...planning.tiles.choice import sum_dtype
 from ...planning.tiles.pivots import Pivot
-from ...planning.tiles.stretch import Stretch
+from ...planning.tiles.stretch import Stretch, Survey
 from .resize import laid_out_as, uncut
 
 
-def take_gradients_early(pivot: Pivot, stretch: Stretch) -> None:
-    """Compute the chain again from a pivot of ones, and scale what comes of it."""
+def take_gradients_early(pivot: Pivot, stretch: Stretch) -> Stretch:
+    """Compute the chain again from a pivot of ones, and scale what comes of it.
+
+    Returns the stretch as it then is.
+    """
     like, graph = value_of(pivot.node), pivot.node.graph
     build = Builder(pivot.chain[-1], origin=pivot.node)
     copies = {pivot.node: build.full(build.lengths(like.shape), 1, like.dtype)}
@@ -43,3 +46,6 @@ def take_gradients_early(pivot: Pivot, stretch: Stretch) -> None:
         scaled = build.call(aten.mul.Tensor, build.cast(copies[node], sum_dtype(dtype)), scale)
         node.replace_all_uses_with(laid_out_as(build, build.cast(scaled, dtype), node))
     graph.eliminate_dead_code()
+    kept = {*stretch.kept, *(copies[n] for n in (*stretch.kept, *pivot.results) if n in copies)}
+    survey = Survey(graph, is_joint=True, fuses=stretch.survey.fuses)
+    return Stretch(survey, stretch.seed, stretch.axis, stretch.least, kept & {*survey.nodes})

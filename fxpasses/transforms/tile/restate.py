@@ -16,11 +16,13 @@ from ...graph.values import are_equal, has_shape, shape_of, tensor_of, value_of
 from ...ops.axes.rules import dimensions_of
 from ...ops.heads import has_one_weight
 from ...ops.registry import op_name
+from .interpolation import gather_windows
+from .resize import laid_out_as
 
 
 def restate(nodes: Collection[Node], seed: Node) -> Node:
     """Returns the seed as it now is, under its old name."""
-    for node in sorted({*nodes, *(user for each in nodes for user in each.users)}):
+    for node in sorted({n for each in nodes for n in (each, *each.users, *each.all_input_nodes)}):
         rule = SPELLINGS.get(node.target)
         if rule and node.users and (new := rule(Builder(node), node)) is not None:
             node.replace_all_uses_with(new)
@@ -82,7 +84,7 @@ def _index_put(build: Builder, node: Node) -> Node | None:
         return build.reshape(put, build.lengths(shape))
     column = has_shape(call["values"], shape[:1]) and _class_of_each_row(build, node)
     if not column:
-        return None
+        return gather_windows(build, node)
     given = build.call(aten.unsqueeze.default, call["values"], 1)
     given = build.call(aten.add.Tensor, call["self"], given) if call["accumulate"] else given
     return build.call(aten.where.self, _is_at(build, column, 1, shape), given, call["self"])
@@ -184,6 +186,17 @@ def _operands(node: Any) -> list[Node]:
     return node.all_input_nodes
 
 
+def _copy(build: Builder, node: Node) -> Node | None:
+    """What a write in place leaves. It needs nothing of the tensor that it overwrites."""
+    source, like = node.all_input_nodes[-1], value_of(node)
+    if value_of(source).device != like.device or value_of(source).ndim > like.ndim:
+        return None
+    spread = build.call(
+        aten.expand.default, build.cast(source, like.dtype), build.lengths(like.shape)
+    )
+    return laid_out_as(build, spread, node)
+
+
 def _diagonal(build: Builder, node: Node) -> Node | None:
     call = arguments(node)
     shape = shape_of(call["self"])
@@ -220,6 +233,8 @@ SPELLINGS: dict[Any, Callable[[Builder, Node], Node | None]] = {
     aten.gather.default: _gather,
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
+    aten._unsafe_index_put.default: gather_windows,
+    aten.copy.default: _copy,
     aten.diagonal.default: _diagonal,
     aten.diagonal_scatter.default: _diagonal,
     aten.where.self: _scaled_softmax,

@@ -100,7 +100,7 @@ class Results:
     def _picked(self, node: Node, value: Callable[[Node], Any]) -> Node:
         """A gather's elements that lie in this tile, and zeros."""
         call, given = self._build.call, arguments(node)
-        index = call(aten.sub.Tensor, value(given["index"]), self._body.start)
+        index = call(aten.sub.Tensor, self._body.checked(given["index"]), self._body.start)
         last = self._build.arithmetic(operator.sub, self._body.length, 1)
         inside = call(aten.clamp.default, index, 0, last)
         picked = call(aten.gather.default, value(given["self"]), given["dim"], inside)

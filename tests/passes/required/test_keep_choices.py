@@ -10,7 +10,7 @@ import fxpasses
 from fxpasses import _torch
 from fxpasses.config import constants_for
 
-from ...helpers import aten, leaves, remarks, slow
+from ...helpers import aten, leaves, remarks, slow, tile_from
 
 NAME = "KeepChoices"
 
@@ -165,7 +165,7 @@ def test_a_loop_that_rounds_its_logits_otherwise_takes_their_maxima_anew(
 
     model, matmul = Head(16, 2000, bias=False).double(), torch.mm
     x = 1e13 * torch.randn(256, 16).double()
-    monkeypatch.setattr(constants_for(torch.device(device)), "smallest_tiled_bytes", 2**16)
+    tile_from(monkeypatch, device, 2**16)
     assert remarks(fxpasses.explain(model, (x,)), "ChunkCrossEntropy")
     monkeypatch.setattr(torch, "mm", rounded_otherwise)
     assert error_of(model, (x,), "eager", budget) < 1e-9
