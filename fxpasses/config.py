@@ -155,6 +155,8 @@ MOST_LONE_CUTS: int = 7
 # A segment's input and its gradient, and their copies in another layout, are alive beside its own
 # values. So cuts surely pay only if the step holds this many times what crosses one.
 CROSSINGS_THAT_PAY: int = 6
+# A longer stretch is cut, though it might run in tiles: its loop would compile as one graph.
+MOST_STEPS_IN_TILES: int = 128
 # The length of a segment's input of seeds, which is fixed before it is known how many it reads.
 MOST_SEEDS: int = 1024
 
@@ -217,6 +219,8 @@ TILE_SHARE: float = 0.22
 # tried, and a further one has to take this share off the price.
 EXTENTS: tuple[int, ...] = (2, 8, 64)
 LEAST_GAIN_OF_AN_EXTENT: float = 0.15
+# Where one place along an axis is more than a tile should take, the excess counts this often more.
+PRICE_OF_A_SHORT_AXIS: int = 3
 # A stretch spares this many times the bytes that enter and leave it.
 LEAST_BULGE: int = 2
 # An interpolation's gradient is gathered if that reads each element at most this often.

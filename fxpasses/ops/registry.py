@@ -232,6 +232,8 @@ ALONG_BATCH = Group(
     max_pool2d_with_indices_backward""",
     CONVOLUTION_KERNELS,
 )
+# In Dynamo's graph, these tell that no axis runs through a stretch.
+NEVER_TILED = Group("batch_norm lstm gru rnn_tanh rnn_relu", ATTENTION)
 CHANGING_SHAPE = Group("squeeze unsqueeze", RESHAPES)
 SELECTING_PARTS = Group("slice index")
 JOINING_PARTS = Group("slice_scatter cat index_put")

@@ -24,8 +24,9 @@ class CutIntoSegments(Pass):
     4. Small blocks share a segment. A small graph stays whole, and so does one without gradients
        unless there is a budget.
     5. Under a `memory_budget` it also cuts small blocks, and long stretches with no repeats,
-       unless the step could reach a lower peak without those cuts. It cuts after each size that
-       depends on data too, so that the rest is planned when that size is known.
+       unless the step could reach a lower peak without those cuts, as it can where a stretch runs in
+       tiles. It cuts after each size that depends on data too, so that the rest is planned when
+       that size is known.
 
     It makes no cut that a write, a returned view, a tensor subclass, a derivative inside the graph
     or a setting other than autocast and the grad mode would cross, nor one that makes backward save
@@ -48,12 +49,29 @@ class CutIntoSegments(Pass):
             first = steps[min(cuts + needed)]
             self.remark(first, f"the graph stays whole: {reason}", applied=False)
             return False
-        if trains and not (needed or chooser.surely_pays()):
+        if (around := self._around_tiles(graph_module, chooser, context)) is not None:
+            cuts = around
+        elif trains and not (needed or chooser.surely_pays()):
             cuts = self._lower(graph_module, chooser, context)
         context.cuts = sorted({*cuts, *needed})
         for cut in context.cuts:
             self.remark(steps[cut], "a segment starts here, and hands its gradients over by itself")
         return False
+
+    def _around_tiles(
+        self, graph_module: GraphModule, chooser: CutChooser, context: Context
+    ) -> list[int] | None:
+        """The cuts outside stretches that run in tiles, if a budget surely reaches lower so."""
+        inside = chooser.in_bulges(chooser.cuts) if context.policy.trades_time else {}
+        others = [cut for cut in chooser.cuts if cut not in inside]
+        if not inside or chooser.after_told_sizes():
+            return None
+        # A cut holds what crosses it, and then that tensor's gradient too.
+        if context.least_peak(graph_module, others) > 2 * max(inside.values()):
+            return None
+        first = steps_of(graph_module.graph)[min(inside)]
+        self.remark(first, "no cut here: what would cross it is made in tiles", applied=False)
+        return others
 
     def _lower(self, graph_module: GraphModule, chooser: CutChooser, context: Context) -> list[int]:
         """The policy's cuts, or those made with no budget."""

@@ -29,6 +29,7 @@ class SplitGraph:
         self.num_outputs = len(outputs(self.forward.graph)) - num_saved
         self.mutated = mutated_inputs(self.forward.graph)
         self.rerun_outputs: list[Node] = []  # Those that every plan can recompute.
+        self.remarks: list[tuple[Node, str]] = []  # What strategies tell of their plans.
         self.reindex()
         recomputed = {*self.twins.values()} - {*self.offered}
 

@@ -77,10 +77,13 @@ def options_of(graph: SplitGraph, strategies: Strategies) -> SegmentOptions:
     first = _estimate(graph, graph.forward, graph.backward)
     roots = [view_root(node) for node in graph.saved]
     found = SegmentOptions(Profile(first.forward_lives), [], graph.names, [n.name for n in roots])
-    for option in (_priced(offer, graph, strategies, max(first.forward)) for offer in offers):
-        names = option.plan.strategies
+    for offer in offers:
+        told, names = len(graph.remarks), offer.plan.strategies
+        option = _priced(offer, graph, strategies, max(first.forward))
         if not names or strategies[names[-1]].pays(option, found.frontier[-1]):
             found.frontier.append(option)
+        else:
+            del graph.remarks[told:]
     for slot, (node, root) in enumerate(zip(graph.saved, roots, strict=True)):
         if root.op == "placeholder" and (index := input_index(root)) is not None:
             may_drop = node is root and root not in graph.ties and slot not in graph.as_in_forward

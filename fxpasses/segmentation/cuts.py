@@ -14,6 +14,7 @@ from ..graph.nodes import bodies_of, constants_of
 from ..graph.segments import steps_of, told_sizes
 from ..graph.values import tensors_in
 from ..liveness.coarse_peak import CoarsePeak, made_by
+from ..ops.registry import NEVER_TILED, is_custom
 from .crossings import Crossings
 from .structural_hash import call_hash
 
@@ -70,6 +71,22 @@ class CutChooser:
         """Whether a budget reaches lower with these cuts than with `fewer`, beyond doubt."""
         crossing = (self._crossings.bytes[cut] for cut in self.cuts if cut not in fewer)
         return self._model.surely_held >= config.CROSSINGS_THAT_PAY * max(crossing, default=0)
+
+    def in_bulges(self, cuts: Sequence[int]) -> dict[int, int]:
+        """Those that cut a stretch which may run in tiles, each with the bytes that cross it."""
+        found, smallest = {}, constants_of(self._graph).smallest_tiled_bytes
+        for cut in cuts:
+            crossing = self._crossings.bytes
+            narrow = [i for i, n in enumerate(crossing) if n * config.NARROWING <= crossing[cut]]
+            after = bisect.bisect(narrow, cut)
+            if crossing[cut] <= smallest or not 0 < after < len(narrow):
+                continue
+            start, stop = narrow[after - 1 : after + 1]
+            is_open = not any(n in NEVER_TILED or is_custom(n) for n in self._steps[start:stop])
+            is_light = self._model.gradient_bytes(start, stop) < crossing[cut]
+            if is_open and is_light and stop - start <= config.MOST_STEPS_IN_TILES:
+                found[cut] = crossing[cut]
+        return found
 
     @functools.cached_property
     def _crossings(self) -> Crossings:

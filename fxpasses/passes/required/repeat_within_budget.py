@@ -19,7 +19,7 @@ class RepeatWithinBudget(Pass):
 
     1. Forward also saves anchors: the fewest bytes from which all the rest can be recomputed.
     2. Each option drops more of the rest, cheapest first. The last keeps the anchors alone.
-    3. One more option runs the wide rows of the last in tiles, if its peak falls by that.
+    3. One more option runs the last one's large tensors in tiles, if its peak falls by that.
     4. A recomputed dropout gets the mask or the generator's state that it had. So every choice is
        forward's, and scores are recomputed only together with their maxima and log-sum-exps.
     5. A recomputed operator reads a private copy of an input that backward does not read anyway.
@@ -45,6 +45,8 @@ class RepeatWithinBudget(Pass):
         graph = SplitGraph(halves, count, context.boundary, is_compiled=is_compiled)
         context.options = options = options_of(graph, STRATEGIES)
         options.rerun = rerun_of(graph, options.frontier[-1].dropped)
+        for node, reason in graph.remarks:
+            self.remark(node, reason)
         if len(options.frontier) == 1:
             self.remark(None, "backward can recompute nothing more here", applied=False)
         return True

@@ -26,7 +26,7 @@ from ...ops.axes.rules import Combine
 from ...ops.costs import work
 from ...ops.registry import CASTS
 from ..min_cut import Prices, cheapest_cut
-from .length import Footprint, tile_length
+from .length import Footprint, allowance, tile_length
 from .pivots import Pivot, pivot_of
 from .stretch import BACKWARD, Loop, Stretch, Survey, Tile
 
@@ -159,7 +159,9 @@ def _priced(
         launches = constants.multiplications_per_launch * sum(_time(node) > 0 for node in own)
         again = constants.multiplications_per_byte * (whole + 2 * totals) + launches
         added += sum(map(_time, own)) + (length - 1) // longest * again
-        in_tile = max(in_tile, alive * bytes_of(seed) * longest // length)
+        taken = alive * bytes_of(seed) * longest // length
+        excess = max(0, taken - allowance(footprint, survey.elements[seed], device_of([seed])))
+        in_tile = max(in_tile, int(taken + config.PRICE_OF_A_SHORT_AXIS * excess))
     inputs = {(view_root(n), axis is None) for loop in loops for n, axis in loop.inputs}
     made = {(n, stretch.maps[n].result is None) for n in results}
     made |= {(node, is_whole) for node, is_whole in inputs if node.op == "call_function"}

@@ -22,7 +22,7 @@ class Footprint(NamedTuple):
 def tile_length(footprint: Footprint, length: int, elements: int, device: torch.device) -> int:
     """For an axis of `length`, and a widest tensor with `elements`."""
     constants, across = constants_for(device), max(1, elements) / max(1, length)
-    nbytes = _allowance(footprint, elements, device)
+    nbytes = allowance(footprint, elements, device)
     longest = int(min(nbytes / footprint.temporaries, config.MOST_TILE_ELEMENTS) / across)
     step = min(constants.tile_alignment, 2 ** max(0, longest.bit_length() - 2))
     count = max(2, -(-length // max(1, longest // step * step)))
@@ -30,13 +30,14 @@ def tile_length(footprint: Footprint, length: int, elements: int, device: torch.
 
 
 def tile_bytes(footprint: Footprint, length: int, elements: int, device: torch.device) -> int:
-    """What a loop may take for its tiles."""
+    """What a loop may take for its tiles. One place along the axis may exceed the allowance."""
     whole = footprint.temporaries * elements
     one = whole * tile_length(footprint, length, elements, device) / max(1, length)
-    return math.ceil(max(one, min(whole / 2, _allowance(footprint, elements, device))))
+    return math.ceil(max(one, min(whole / 2, allowance(footprint, elements, device))))
 
 
-def _allowance(footprint: Footprint, elements: int, device: torch.device) -> float:
+def allowance(footprint: Footprint, elements: int, device: torch.device) -> float:
+    """The bytes that a tile is meant to take."""
     constants = constants_for(device)
     least = constants.smallest_tiled_bytes * constants.least_tile_share
     most = max(config.TILE_SHARE * elements * footprint.itemsize, least)

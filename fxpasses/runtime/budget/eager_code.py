@@ -85,7 +85,7 @@ class _Watcher(EagerMode):
         if call.need <= self._planned_up_to[device] or self._over is not None:
             return
         manager = manager_for(self._budget, device)
-        if any(each.has_backward for each in manager.waiting(self.scope)):
+        if manager.bounds(manager.waiting(self.scope)):
             try:
                 schedule = manager.plan()
             except MemoryBudgetError:
@@ -104,7 +104,7 @@ _watcher = contextvars.ContextVar[_Watcher | None]("fxpasses_eager_code", defaul
 def around_compiled_call(budget: Budget | None) -> Iterator[None]:
     """Past its limit of recompiles Dynamo would run everything eagerly, so that is lifted."""
     with _torch.dynamo.recompiling_freely():
-        is_counted = _watcher.get() is None and torch.is_grad_enabled()
+        is_counted = _watcher.get() is None and (torch.is_grad_enabled() or budget != "auto")
         if budget is None or budget == "min" or not is_counted:
             yield
             return

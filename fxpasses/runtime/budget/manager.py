@@ -77,10 +77,14 @@ class BudgetManager:
                 self._retained, self._backwards = _Retained(), set()
             return [entry.call for entry in self._entries]
 
+    def bounds(self, calls: Sequence[Call]) -> bool:
+        """Graphs with no backward have one way to run, which only a size can refuse."""
+        return isinstance(self.budget, int) or any(call.has_backward for call in calls)
+
     def admit(self, call: Call, scope: object, on_plan: OnPlan | None) -> list[SegmentState]:
-        """Nothing is returned if the call is no part of a step with a backward."""
+        """Nothing is returned if there is nothing to plan."""
         with self.lock:
-            if not any(each.has_backward for each in (*self.waiting(scope), call)):
+            if not self.bounds([*self.waiting(scope), call]):
                 return []
             if call.chain.symbols.unbounded and self.budget != "min":
                 raise MemoryBudgetError(call.chain.symbols.unbounded)

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from ... import _torch, config
 from ...graph.builder import UnknownLength
 from ...graph.describe import operation_name, source_of
+from ...graph.joint import is_tangent
 from ...graph.nodes import (
     arguments,
     constants_of,
@@ -144,6 +145,10 @@ class Tiling(Strategy):
 
     def forward(self, half: GraphModule, graph: SplitGraph, plan: SegmentPlan) -> GraphModule:
         tiler = Tiler(half, graph.is_compiled, lacks_bulge).run(large_tensors(half.graph))
+        where = "backward" if any(map(is_tangent, inputs_of(half.graph))) else "forward"
+        for outcome in (each for each in tiler.outcomes if each.is_tiled):
+            text = f"tensors of shape {list(example_sizes(shape_of(outcome.seed)))} {outcome.text}"
+            graph.remarks.append((outcome.seed, f"in {where}, if the budget demands it, {text}"))
         tiler.graph_module.recompile()
         return tiler.graph_module
 
