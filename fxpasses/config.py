@@ -49,12 +49,12 @@ class DeviceConstants:
     """The defaults are a CPU's."""
 
     smallest_tiled_bytes: int = 8 * MIB  # Up to this a tensor stays whole.
-    # A tile's temporaries take this much: on a CPU they stay in its cache, and a GPU is filled.
-    tile_bytes: int = 4 * MIB
+    # A tile's temporaries take this many times as much, which a CPU's cache holds or fills a GPU.
+    usual_tile: float = 1 / 2
+    least_tile: float = 1 / 8
     # They take more for each byte that every tile reads whole, and each of a total that it adds to.
     tile_bytes_per_weight: float = 0.25
     tile_bytes_per_total: float = 1.25
-    least_tile_share: float = 1 / 8  # Of `smallest_tiled_bytes`, whatever `TILE_SHARE` allows.
     tile_alignment: int = 16  # A tile's length is a multiple of this, if it is twice as long.
     multiplications_per_launch: int = 500_000  # Calling a kernel takes as long as this many.
     # Memory that is new to the process and then misses the cache costs this much for each byte.
@@ -101,9 +101,9 @@ CPU: DeviceConstants = DeviceConstants()
 GPU: DeviceConstants = DeviceConstants(
     tile_alignment=128,
     smallest_tiled_bytes=64 * MIB,
-    tile_bytes=512 * MIB,
+    usual_tile=12,
+    least_tile=1,
     tile_bytes_per_weight=1,
-    least_tile_share=1,
     multiplications_per_launch=1_000_000_000,
     multiplications_per_byte_spared=0,
     multiplications_per_byte=50,
@@ -213,7 +213,7 @@ NARROWING: int = 4
 LEAST_BYTES_SPARED_BY_TILES: int = 64 * KIB
 # A loop over tiles is slower than its operators are whole, by this share of the segment's time.
 PRICE_OF_TILES: float = 0.03
-# A tile's temporaries take at most this share of the widest tensor's bytes.
+# A tile takes at most this share of its loop's temporaries, and grows to that of the widest one.
 TILE_SHARE: float = 0.22
 # A stretch takes in the tensors that are up to so many times smaller than its widest. Each is
 # tried, and a further one has to take this share off the price.
@@ -227,6 +227,8 @@ LEAST_BULGE: int = 2
 MOST_WINDOW_READS: int = 3
 # A tile that is shorter than this cannot shrink to fit its plan, so a budget measures its code.
 SHORTEST_SHRINKING_TILE: int = 8
+# On a GPU a body is compiled apart for the lengths that are multiples of this.
+KNOWN_MULTIPLE: int = 16
 # Generated code may count a tile's elements in 32 bits.
 MOST_TILE_ELEMENTS: int = 2**30
 # A CPU widens the factors of a half-precision product to add it up in float32, in this many parts.

@@ -65,7 +65,7 @@ def told_sizes(steps: Sequence[Node]) -> dict[Any, Node]:
     found: dict[Any, Node] = {}
     for node in steps:
         size = _torch.sizes.expression(value_of(node))
-        if _torch.sizes.depends_on_data(value_of(node)) and size.is_Symbol:
+        if _torch.sizes.depends_on_data(value_of(node)) and getattr(size, "is_Symbol", False):
             found.setdefault(size, node)
     return found
 

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from .. import _torch
@@ -58,7 +57,7 @@ def _places_of_symbols(inputs: Sequence[Node]) -> dict[Any, tuple[int, int | Non
     for index, value in enumerate(map(value_of, inputs)):
         sizes = enumerate(value.shape) if tensor_of(value) is not None else [(None, value)]
         for dim, size in sizes:
-            if isinstance(size, torch.SymInt) and _torch.sizes.expression(size).is_Symbol:
+            if getattr(_torch.sizes.expression(size), "is_Symbol", False):
                 places.setdefault(_torch.sizes.expression(size), (index, dim))
     return places
 

@@ -24,7 +24,7 @@ class CutIntoSegments(Pass):
     4. Small blocks share a segment. A small graph stays whole, and so does one without gradients
        unless there is a budget.
     5. Under a `memory_budget` it also cuts small blocks, and long stretches with no repeats,
-       unless the step could reach a lower peak without those cuts, as it can where a stretch runs in
+       unless the step could reach a lower peak without those cuts, as where a stretch runs in
        tiles. It cuts after each size that depends on data too, so that the rest is planned when
        that size is known.
 

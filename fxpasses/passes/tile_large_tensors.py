@@ -15,7 +15,8 @@ from ..ops.heads import Head, find_heads
 from ..planning.partition import stocks_partition
 from ..planning.tiles.choice import TileChoice
 from ..transforms.tags import save_private_copy
-from ..transforms.tile import Tiler, lacks_bulge, large_tensors
+from ..transforms.tile import Tiler, lacks_bulge
+from ..transforms.tile.seeds import large_tensors
 from .infra import Context, Pass, context_of
 
 
@@ -58,6 +59,9 @@ class TileLargeTensors(Pass):
         return lowers
 
     def _seeds(self, graph_module: GraphModule, context: Context) -> list[Node]:
+        # A loop's results cannot be dropped, so a budget's plans tile all segments but the last.
+        if context.policy.trades_time and context.boundary.held_again and context.stock:
+            return []
         large = large_tensors(graph_module.graph)
         heads = heads_of(graph_module, context) if large else []
         wide = (node for head in heads for node in head.wide)

@@ -2,7 +2,7 @@
 
 from ..planning.strategies import Strategy
 from .recompute import Recompute
-from .tile import Tiling
+from .tile.strategy import Tiling
 
 # In the order in which they offer their plans, each going on from those before it.
 STRATEGIES: dict[str, Strategy] = {"recompute": Recompute(), "tile": Tiling()}

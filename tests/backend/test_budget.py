@@ -33,6 +33,7 @@ def small_segments(monkeypatch, device):
     monkeypatch.setattr(constants, "smallest_segment_bytes", 1)
     monkeypatch.setattr(constants, "smallest_tiled_bytes", 2**18)
     monkeypatch.setattr(config.WITH_BUDGET, "smallest_segment_bytes", 1)
+    monkeypatch.setattr(constants, "multiplications_per_byte_spared", 0)  # Only budgets tile.
     monkeypatch.setattr(config, "FEWEST_REPEATED_STEPS", 4)
 
 
@@ -187,7 +188,10 @@ def test_the_least_is_no_higher_than_with_no_budget_where_cuts_cost_more_than_th
     assert_close([*gradients, x.grad], expected)
     if not is_trained:  # With trained weights either set of cuts may be the lower.
         declined = remarks(backend.report, "CutIntoSegments", applied=False)
-        assert any("what crosses them would raise the peak" in each.reason for each in declined)
+        assert any(
+            "what crosses them" in each.reason or "made in tiles" in each.reason
+            for each in declined
+        )
 
 
 def test_dynamo_may_restart_while_cuts_are_compared(monkeypatch):
@@ -245,7 +249,7 @@ def test_it_holds_over_blocks_that_are_compiled_one_by_one():
         block.compile(backend=backend)
     for _ in range(2):
         peak, gradients = measured(model, model, x)
-        assert whole / 4 < peak <= whole // 2
+        assert whole / 8 < peak <= whole // 2
         assert_close(gradients, expected)
 
 

@@ -160,8 +160,10 @@ def flat_loss(**options):
 @pytest.mark.parametrize(
     ("options", "why"),
     [
-        ({"loss": lambda x, y: F.cross_entropy(x, y[:, :1].expand(-1, CLASSES) % 9)}, "`amax`"),
-        ({"loss": lambda x, y: flat_loss()(x - x.roll(1, 1), y)}, "needs more than a row"),
+        (
+            {"loss": lambda x, y: torch.linalg.svdvals(x.flatten(0, 1)).sum()},
+            "svd` needs them whole",
+        ),
         ({"loss": lambda x, y: x}, "compute it inside the compiled function"),
     ],
 )
@@ -170,6 +172,17 @@ def test_declines(options, why):
     assert not remarks(report, NAME)
     (remark,) = remarks(report, NAME, applied=False)
     assert why in remark.reason
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y: F.cross_entropy(x, y[:, :1].expand(-1, CLASSES) % 9),
+        lambda x, y: flat_loss()(x - x.roll(1, 1), y),
+    ],
+)
+def test_a_loss_that_mixes_rows_takes_another_axis(loss):
+    assert remarks(check_backend(Model(loss), batch()), NAME)
 
 
 def test_a_graph_break_before_the_loss_is_named():

@@ -137,9 +137,8 @@ def test_a_budget_needs_inputs():
 
 def test_a_single_segment_is_counted_in_numbers():
     model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64))
-    report = fxpasses.explain(
-        lambda x: model(x).sum(), (torch.randn(8192, 64),), memory_budget="min"
-    )
+    x = torch.randn(2048, 64)
+    report = fxpasses.explain(lambda x: model(x).sum(), (x,), memory_budget="min")
     assert "Of 1 segment(s): 1 recomputed whole" in str(report)
 
 

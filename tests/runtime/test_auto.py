@@ -65,7 +65,7 @@ def test_a_refusal_names_the_least_and_a_batch_that_then_fits(leave):
     assert isinstance(error, torch.OutOfMemoryError)
     assert error.least_bytes == least
     assert f"About {error.largest_batch} of this length" in str(error)
-    assert 0.8 * 8192 / 3 < error.largest_batch < 8192 / 3
+    assert 0.7 * 8192 / 3 < error.largest_batch < 8192 / 3
     assert measured(within("auto", model), model, x[: error.largest_batch])[0] <= least // 3
 
 

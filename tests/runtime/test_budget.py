@@ -141,8 +141,8 @@ def test_eager_code_is_refused_on_the_first_step_with_its_line_and_its_bytes():
     assert re.search(rf"MiB  left eager by torch.compile, {line}", str(refused.value))
     assert peak / 1.3 < refused.value.least_bytes < 1.3 * peak
     assert_close(measured(within(2 * peak, model), model, x)[1], expected)
-    with torch.no_grad():
-        assert_close(compiled(x), model(x))
+    with torch.no_grad(), pytest.raises(fxpasses.MemoryBudgetError, match="left eager"):
+        compiled(x)
 
 
 @torch.compiler.disable

@@ -133,6 +133,21 @@ def sharp_attention(part, x, batch):
     return (h @ h.T * 8).softmax(-1) @ h
 
 
+def both_softmaxes(part, x, batch):
+    scores = part.inner(x) @ x.T
+    return (scores.softmax(0) * scores.softmax(1)) @ x
+
+
+def nearest(part, x, batch):
+    squares = (part.inner(x)[:, None] - batch.extra).square().sum(-1)
+    return x * (squares.amin(0) + squares.min(1).values)[:, None].tanh()
+
+
+def messages(part, x, batch):
+    source, target = batch.labels.repeat(8) % ROWS, torch.arange(8 * ROWS) // 8
+    return x.index_add(0, target, part.inner(x[source] * x[target]).tanh().to(x.dtype))
+
+
 def fused_attention(part, x, batch):
     h = part.inner(x).view(2, 1, ROWS // 2, WIDTH)
     return F.scaled_dot_product_attention(h * 2, h.flip(2), h).view(ROWS, WIDTH)
@@ -216,6 +231,15 @@ LAYERS = {
     "threshold": plain(lambda: nn.Sequential(linear(), nn.GELU(), nn.Hardshrink(0.3), linear())),
     "routed": lambda: Part(routed, inner=linear()),
     "sharp attention": lambda: Part(sharp_attention, inner=linear()),
+    "both softmaxes": lambda: Part(both_softmaxes, inner=linear()),
+    "nearest": lambda: Part(nearest, inner=linear()),
+    "messages": lambda: Part(messages, inner=linear()),
+    "wide mlp": plain(
+        lambda: nn.Sequential(nn.Linear(WIDTH, 64), nn.SiLU(), nn.Dropout(), nn.Linear(64, WIDTH))
+    ),
+    "wide relu": plain(
+        lambda: nn.Sequential(nn.Linear(WIDTH, 64), nn.ReLU(), nn.Linear(64, WIDTH))
+    ),
     "fused attention": lambda: Part(fused_attention, inner=linear()),
     "force": lambda: Part(force, weight=(WIDTH,), inner=smooth()),
     "slope": lambda: Part(slope, inner=smooth()),

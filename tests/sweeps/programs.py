@@ -26,7 +26,11 @@ from .common import attempt, run_command_line
 from .program_parts import CLASSES, LAYERS, LOSSES, ROWS, WIDTH
 
 TARGETS = ("input", "extra", "labels", "buffers", "weights", "vectors", "outputs", "statistics")
-NOTABLE = {"ChunkCrossEntropy": ", with a chunked head", "CutIntoSegments": ", in segments"}
+NOTABLE = {
+    "ChunkCrossEntropy": ", with a chunked head",
+    "CutIntoSegments": ", in segments",
+    "TileLargeTensors": ", in tiles",
+}
 STEPS = ("step between backwards", "fused step between backwards")
 REFUSALS = "support double backward|donated buffers"
 
@@ -237,11 +241,15 @@ def verdict(program, compiler):
 
 @contextlib.contextmanager
 def small_thresholds():
-    """So that these small masks are packed, these small heads chunked and these blocks cut.
+    """So that these small masks are packed, these small tensors tiled and these blocks cut.
 
     Dynamo also keeps inner derivatives and masked rows in its graph.
     """
-    least = {"smallest_packed_bytes": 1, "smallest_segment_bytes": 1}
+    least = {
+        "smallest_packed_bytes": 1,
+        "smallest_segment_bytes": 1,
+        "multiplications_per_launch": 0,
+    }
     with (
         torch._dynamo.config.patch(trace_autograd_ops=True, capture_dynamic_output_shape_ops=True),
         mock.patch.multiple(CPU, **least, smallest_tiled_bytes=4 * 7 * CLASSES),

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ..helpers import slow
-from . import programs, samples, views
+from . import programs, samples, stretches, views
 from .once_wrong import ONCE_WRONG
 
 OPERATORS = ["stft", "zeros_like", "index_select", "matrix_exp", "nn.functional.batch_norm"]
@@ -49,3 +49,12 @@ def test_programs_that_were_once_wrong(name, device):
         pytest.skip("the programs write through NumPy")
     with programs.small_thresholds():
         assert programs.verdict(ONCE_WRONG[name], "eager").startswith(("right", "a second"))
+
+
+@pytest.mark.parametrize("seeds", [range(12), slow(range(12, 80))])
+def test_random_stretches_along_random_axes(seeds, device):
+    if device != "cpu":
+        pytest.skip("the sweep sets the CPU's thresholds")
+    verdicts = dict(stretches.sweep(seeds, "eager"))
+    assert {seed: v for seed, v in verdicts.items() if v.startswith("FAILED")} == {}
+    assert list(verdicts.values()).count("right, in tiles") >= len(seeds) // 2

@@ -91,6 +91,35 @@ def jensen_shannon(hidden, weight, ids):
     return each[:, 1:].mean()
 
 
+def temperature_in_place(logits, ids):
+    logits = logits[:, :-1]
+    logits.div_(0.7)
+    return -scores_of(logits, ids[:, 1:]).mean()
+
+
+def banned_classes(logits, ids):
+    logits[..., -9:] = -torch.inf
+    return cross_entropy(logits, ids)
+
+
+def entropy_in_pieces(logits, ids):
+    logs = (piece.log_softmax(-1) for piece in (logits / 2).flatten(0, 1).split(28))
+    entropy = torch.cat([-(each.exp() * each).sum(-1) for each in logs])
+    return cross_entropy(logits, ids) - entropy.mean()
+
+
+def sums_of_slices(logits, ids):
+    rows = logits.flatten(0, 1)
+    return sum(
+        rows[i : i + 40].softmax(-1).square().sum() * (i + 2) for i in range(0, len(rows), 40)
+    )
+
+
+def head_on_pieces(hidden, weight, ids):
+    pairs = zip(hidden.split(10, 1), ids.split(10, 1), strict=True)
+    return sum(cross_entropy(F.linear(piece, weight) / 2, own) for piece, own in pairs)
+
+
 class Clipped(torch.autograd.Function):
     @staticmethod
     def forward(ctx, logits):
@@ -105,7 +134,7 @@ class Clipped(torch.autograd.Function):
 LOSSES = {
     **{name: (loss, 1, 1) for name, loss in loss_functions.LOSSES.items()},
     "preference": (preference, 2, 1),
-    "halves": (on_logits(halves), 2, 2),
+    "halves": (on_logits(halves), 2, 1),
     "clipped": (on_logits(lambda x, y: cross_entropy(Clipped.apply(x), y)), 2, 2),
     "perplexity": (on_logits(lambda x, y: (cross_entropy(x, y) / 9).exp()), 1, 1),
     "for each token": (on_logits(lambda x, y: cross_entropy(x, y, reduction="none")), 2, 1),
@@ -129,8 +158,12 @@ LOSSES = {
     "checkpointed": (lambda *a: checkpoint(loss_functions.plain, *a, use_reentrant=False), 1, 1),
     **{loss.__name__: (on_logits(loss), 1, 1) for loss in (focal, indexed, with_metrics)},
     **{
+        loss.__name__: (on_logits(loss), 1, 1)
+        for loss in (temperature_in_place, banned_classes, entropy_in_pieces, sums_of_slices)
+    },
+    **{
         loss.__name__: (loss, 1, 1)
-        for loss in (low_rank_head, learned_temperature, with_bias, jensen_shannon)
+        for loss in (low_rank_head, learned_temperature, with_bias, jensen_shannon, head_on_pieces)
     },
 }
 
@@ -171,6 +204,35 @@ def test_rows_that_the_data_choose():
         return F.cross_entropy(F.linear(hidden[is_kept], weight), ids[is_kept])
 
     assert remarks(check_backend(loss, problem(), fullgraph=True), NAME)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_logits_whose_rows_a_mask_picks(compiler):
+    def loss(logits, ids):
+        is_kept = ids[:, 1:] % 3 == 0
+        return F.cross_entropy((logits[:, :-1] / 2)[is_kept], ids[:, 1:][is_kept])
+
+    assert_chunked(check_backend(on_logits(loss), problem(), compiler, fullgraph=True), 1)
+
+
+def test_a_head_whose_next_piece_needs_the_last_ones_result():
+    def decode(hidden, weight, ids):
+        first = F.linear(hidden[:, :12].flatten(0, 1), weight).logsumexp(-1, keepdim=True)
+        return F.linear(hidden[:, 12:].flatten(0, 1) * first, weight).logsumexp(-1).sum()
+
+    check_backend(decode, problem())
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_head_that_is_padded_as_inductor_pads_it_on_a_gpu(has_bias):
+    def loss(hidden, weight, ids):
+        left, right = F.pad(hidden.flatten(0, 1), (0, 0, 0, 4)), F.pad(weight.T, (0, 7))
+        bias = torch.cat([weight[:, 0].sin(), torch.zeros(7)])
+        logits = torch.addmm(bias, left, right) if has_bias else left @ right
+        return cross_entropy(logits[:-4][:, :-7].view(BATCH, LENGTH, -1), ids)
+
+    with torch.no_grad():
+        assert remarks(check_backend(loss, problem()), NAME)
 
 
 @pytest.mark.inductor

@@ -9,7 +9,6 @@ from typing import Any
 
 
 def _configure(config: ModuleType) -> None:
-    config.shape_padding = False  # Decided by timing the padded matmul.
     config.dynamic_scale_rblock = False  # Decided by the registers that the driver reports.
     # With no combo kernels, its one effect is that each kernel carries the bytes that it moves.
     config.benchmark_combo_kernel = not config.combo_kernels
@@ -18,6 +17,12 @@ def _configure(config: ModuleType) -> None:
 def _skip_autotuning(heuristics: ModuleType) -> None:
     unique_configs = heuristics.unique_configs
     heuristics.unique_configs = lambda configs: unique_configs(configs)[:1]
+
+
+def _pad_without_timing(pad_mm: ModuleType) -> None:
+    """Each unaligned matmul that Inductor would time is padded, as a large one is on a GPU."""
+    pad_mm.get_do_bench = lambda: lambda function: 0.0
+    pad_mm._skip_do_bench_times = True
 
 
 def _fold_constants_on_host(joint_graph: ModuleType) -> None:
@@ -36,5 +41,6 @@ def _fold_constants_on_host(joint_graph: ModuleType) -> None:
 ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
     "torch._inductor.config": _configure,
     "torch._inductor.runtime.triton_heuristics": _skip_autotuning,
+    "torch._inductor.fx_passes.pad_mm": _pad_without_timing,
     "torch._inductor.fx_passes.joint_graph": _fold_constants_on_host,
 }

@@ -63,15 +63,14 @@ def map_to(node: Node, axis: Axis) -> AxisMap | None:
         source = node.all_input_nodes[0]
         found = _reshaped(axis, node, source)
         return found and AxisMap(axis, {source: found})
-    for split in splits_of(node):
-        if split.result == axis.dim:
-            return _along(split, axis)
     parts, last = _parts(node, axis), axis.cuts[-1:]
     if node in registry.SELECTING_PARTS:
         pairs = [(n, axis._replace(cuts=axis.cuts[:-1])) for n, cut in parts if (cut,) == last]
     else:
         pairs = [(n, axis._replace(cuts=(*axis.cuts, cut)) if cut else axis) for n, cut in parts]
-    return AxisMap(axis, dict(pairs)) if pairs and len(dict(pairs)) == len(pairs) else None
+    if pairs and len(dict(pairs)) == len(pairs):
+        return AxisMap(axis, dict(pairs))
+    return next((_along(each, axis) for each in splits_of(node) if each.result == axis.dim), None)
 
 
 def map_from(node: Node, operand: Node, axis: Axis) -> AxisMap | None:

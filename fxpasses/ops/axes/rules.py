@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from ...graph.describe import operation_name
-from ...graph.nodes import arguments, as_tuple, is_mutable, is_operator
+from ...graph.nodes import arguments, as_tuple, is_mutable, is_operator, maker_of
 from ...graph.values import (
     are_equal,
     has_shape,
@@ -83,7 +83,8 @@ def _splits(node: Node) -> list[Split]:
     if not tensors_in([node]) or any(tensor_of(each) is None for each in tensors):
         return []
     if node.target is operator.getitem:
-        return _named(node, _all(node), (node.args[0], _all(node)))
+        dims = (split.result for split in splits_of(maker_of(node)))
+        return [Split(dim, {maker_of(node): dim}) for dim in dims if dim is not None]
     if not is_operator(node) or is_mutable(node) or node in registry.RANDOM or is_custom(node):
         return []
     rule = next((rule for group, rule in RULES.items() if node in group), None)

@@ -52,6 +52,8 @@ class TileChoice(NamedTuple):
 
 def best_choice(survey: Survey, seed: Node, *, is_early: bool) -> TileChoice | None:
     """A stretch takes in smaller tensors only if that lowers its price by a good share."""
+    if not survey.elements[seed]:
+        return None
     best, seen = None, 0
     core, around = (survey.around(seed, survey.elements[seed] / config.EXTENTS[i]) for i in (0, -1))
     # Twice the time of the widest tensors' operators is worth as much as one of them takes.

@@ -39,9 +39,12 @@ def tile_bytes(footprint: Footprint, length: int, elements: int, device: torch.d
 def allowance(footprint: Footprint, elements: int, device: torch.device) -> float:
     """The bytes that a tile is meant to take."""
     constants = constants_for(device)
-    least = constants.smallest_tiled_bytes * constants.least_tile_share
-    most = max(config.TILE_SHARE * elements * footprint.itemsize, least)
-    return min(most, max(constants.tile_bytes, footprint.amortizing))
+    usual = constants.smallest_tiled_bytes * constants.usual_tile
+    return max(
+        constants.smallest_tiled_bytes * constants.least_tile,
+        min(usual, config.TILE_SHARE * elements * footprint.temporaries),
+        min(footprint.amortizing, config.TILE_SHARE * elements * footprint.itemsize),
+    )
 
 
 def tile_lengths(length: int, longest: int) -> list[int]:

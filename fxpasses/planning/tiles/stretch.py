@@ -60,6 +60,9 @@ class Survey:
         self.returned = {view_root(node) for node in outputs(graph) if isinstance(node, Node)}
         # Of each tensor that the graph computes, and may compute again.
         self.elements = {n: elements_of(n) if _may_run_in_tiles(n) else 0 for n in self.nodes}
+        policies = CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE
+        for node in (n for n in self.nodes if is_joint and n.meta.get("recompute") in policies):
+            self.elements[node] = 0  # The user's checkpoint policy stands.
         unread = (node for node in self.nodes if not (node.users or reads_only_metadata(node)))
         self.effects = {node for node in unread if node.is_impure()}
 
@@ -125,7 +128,9 @@ class Stretch:
 
     def map_of(self, tile: Tile) -> AxisMap | None:
         """None if no loop can compute it."""
-        found = self.maps.get(tile.node)
+        found, maker = self.maps.get(tile.node), maker_of(tile.node)
+        if maker is not tile.node and not self.map_of(Tile(maker, tile.axis)):
+            return None
         if found and found.result == tile.axis:
             return found
         return map_to(tile.node, tile.axis) if tile.axis and tile.node in self.interior else None
@@ -303,17 +308,13 @@ class Stretch:
 
 
 def _may_run_in_tiles(node: Node) -> bool:
-    """A random choice is made once, and what the user's checkpoint policy saves stays whole."""
+    """A random choice is made once."""
     if node.op != "call_function" or not tensors_in([node]):
         return False
     is_expanded = is_view(node) and elements_of(node) > elements_of(view_root(node))
     is_given = view_root(node).op != "call_function" and not is_expanded
-    is_saved = node.meta.get("recompute") in (
-        CheckpointPolicy.MUST_SAVE,
-        CheckpointPolicy.PREFER_SAVE,
-    )
     is_drawn = is_sensitive(node) and any(n in registry.RANDOM for n in pointwise_ancestors(node))
-    return not (is_given or is_saved or is_drawn)
+    return not (is_given or is_drawn)
 
 
 def _is_inlined(node: Node) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from ... import _torch
+from ... import _torch, config
 from ...graph.values import example_sizes, tensors_in
 from ...liveness.dry_run import trace_allocations
 from ...liveness.lifetimes import Profile
@@ -38,7 +38,10 @@ class BodyCode:
         """What runs on tiles of this length from these tensors, and the bytes that it takes."""
         if not self._program.is_compiled:
             return functools.partial(self.uncompiled, length, *sizes), 0
-        values, forms = [length, *sizes], []
+        # Triton reads several elements at once only along lengths that it knows to be multiples.
+        unit = config.KNOWN_MULTIPLE if device.type != "cpu" else 1
+        unit = unit if length > unit and length % unit == 0 else 1
+        values, forms = [length // unit, *sizes], []
         for operand, whole in zip(self._operands, wholes, strict=True):
             strides, flags = example_sizes(whole.stride()), operand.varying_strides
             if operand.dim is not None:
@@ -53,21 +56,22 @@ class BodyCode:
                 values += [stride] if varies else []
             forms.append(tuple(form))
         # Code takes a size of 0 or 1 for a constant.
-        known = self._variants.setdefault((*forms, *(min(n, 2) for n in values), device), [])
+        known = self._variants.setdefault((*forms, *(min(n, 2) for n in values), unit, device), [])
         code = next((code for code in known if code.accepts(tuple(values))), None)
         if code is None:
-            known.append(code := self._compile(values, len(sizes), forms, device))
+            known.append(code := self._compile(values, unit, len(sizes), forms, device))
         return functools.partial(code.run, *values), code.nbytes(tuple(values))
 
     def _compile(
         self,
         values: Sequence[int],
+        unit: int,
         count: int,
         forms: Sequence[Sequence[Size]],
         device: torch.device,
     ) -> "_torch.inductor.Code":
         def examples(symbols: Sequence[Any]) -> list[Tensor]:
-            length, sizes, found = symbols[0], symbols[1:], []
+            length, sizes, found = symbols[0] * unit, symbols[1:], []
             for operand, form in zip(self._operands, forms, strict=True):
                 outer, inner = resolved(operand.around, sizes)
                 shape = operand.tiled(resolved(operand.shape, sizes), outer, length * inner)
@@ -79,7 +83,7 @@ class BodyCode:
             return found
 
         def function(*args: Any) -> object:
-            return self.uncompiled(*args[: 1 + count], *args[len(values) :])
+            return self.uncompiled(args[0] * unit, *args[1 : 1 + count], *args[len(values) :])
 
         return _torch.inductor.compile_writing(function, values, examples, self._round, _measure)
 

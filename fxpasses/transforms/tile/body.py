@@ -14,7 +14,7 @@ from ...graph.nodes import arguments, aten, in_postorder
 from ...graph.strides import may_overlap, memory_order
 from ...graph.values import elements_of, example_sizes, is_symbolic, shape_of, tensors_in, value_of
 from ...ops.axes import Axis, AxisMap, Picked, Slice
-from ...ops.registry import POINTWISE
+from ...ops.registry import POINTWISE, op_name
 from ...planning.tiles.stretch import Loop, Stretch, Tile
 from ...runtime.tiles.program import Operand, Size
 from .resize import resized, shape_with, uncut
@@ -135,6 +135,8 @@ class Body:
         node, axis, value = *tile, value_of(tile.node)
         if isinstance(value, torch.SymInt | int):
             return self.build.lengths([value])[0]
+        if op_name(node) in ("full", "scalar_tensor") and not (value.ndim or node.all_input_nodes):
+            return self.build.call(node.target, *node.args, **node.kwargs)
         if is_symbolic(node):
             like = {"dtype": torch.float64, "device": value_of(self.outer.origin).device}
             node = self.outer.call(aten.scalar_tensor.default, node, **like)

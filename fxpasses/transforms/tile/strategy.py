@@ -1,0 +1,43 @@
+"""Tiles as a plan that a budget may choose."""
+
+from collections.abc import Iterator
+
+from torch.fx import GraphModule
+
+from ... import config
+from ...graph.joint import is_tangent
+from ...graph.nodes import inputs_of
+from ...graph.values import example_sizes, shape_of
+from ...liveness.segment_chain import Option
+from ...ops.registry import MULTIPLICATIONS
+from ...plan import SegmentPlan
+from ...planning.split_graph import SplitGraph
+from ...planning.strategies import Strategy
+from . import Tiler, lacks_bulge
+from .seeds import large_tensors
+
+
+class Tiling(Strategy):
+    """For the stretches that have to be recomputed to run in tiles, such as a segment's MLP."""
+
+    def offers(self, graph: SplitGraph, last: SegmentPlan) -> Iterator[tuple[str, SegmentPlan]]:
+        yield "tiled", last
+
+    def forward(self, half: GraphModule, graph: SplitGraph, plan: SegmentPlan) -> GraphModule:
+        tiler = Tiler(half, graph.is_compiled, lacks_bulge).run(large_tensors(half.graph))
+        where = "backward" if any(map(is_tangent, inputs_of(half.graph))) else "forward"
+        for outcome in (each for each in tiler.outcomes if each.is_tiled):
+            text = f"tensors of shape {list(example_sizes(shape_of(outcome.seed)))} {outcome.text}"
+            graph.remarks.append((outcome.seed, f"in {where}, if the budget demands it, {text}"))
+        tiler.graph_module.recompile()
+        return tiler.graph_module
+
+    backward = forward
+
+    def time(self, so_far: int, before: GraphModule, after: GraphModule) -> int:
+        """A loop hides the bytes that its body passes over, but not the matmuls that it adds."""
+        plain, looped = (sum(map(MULTIPLICATIONS, half.graph.nodes)) for half in (before, after))
+        return int((so_far + max(0, looped - plain)) * (1 + config.PRICE_OF_TILES))
+
+    def pays(self, option: Option, last: Option) -> bool:
+        return option.backward.peak() < (1 - config.LEAST_GAIN_OF_A_VARIANT) * last.backward.peak()
