@@ -154,6 +154,12 @@ SIGNS = Group("sign sgn signbit")
 COMPARISONS = Group("eq ne lt le gt ge", SIGNS)
 STAIRCASES = Group("floor ceil round trunc frac fmod remainder")
 EXACT_COPIES = Group("clone where cat repeat constant_pad_nd full scalar_tensor")
+# Each is a library's kernel, moves its operands, or is rounded correctly.
+REPRODUCIBLE = Group(
+    """add sub mul div neg abs sqrt relu clamp clamp_min clamp_max maximum minimum slice_scatter
+    _cdist_forward convolution logical_and logical_or logical_not""",
+    *(MATMUL_KERNELS, GATHERS, EXACT_COPIES, CASTS, SELECTIONS, COMPARISONS),
+)
 
 _POOLS = "max_pool{0}d_with_indices adaptive_max_pool{0}d fractional_max_pool{0}d"
 # How many values its second result can take, where that is an index.

@@ -142,6 +142,19 @@ def round_before_attention(graph: Graph, recomputed: Collection[Node]) -> None:
             _torch.inductor.keep_rounding(found)
 
 
+def is_reproducible(node: Node) -> bool:
+    """Whether every kernel that computes it gets the same bits.
+
+    A sum's order and an exponential's last bit depend on the kernel, and so does whether a product
+    is rounded before it is added.
+    """
+    is_fused = registry.op_name(node) in ("add", "sub") and any(
+        registry.op_name(source) == "mul" for source in exact_sources(_floats(node))
+    )
+    is_exact = is_view(node) or node.target is operator.getitem or node in registry.REPRODUCIBLE
+    return is_exact and not is_fused
+
+
 def is_sensitive(node: Node) -> bool:
     return SENSITIVE in node.meta
 

@@ -135,6 +135,16 @@ def test_a_maximums_gradient_goes_where_eager_sends_it_among_equals(pick):
     assert tiled(check_backend(loss, args))
 
 
+def test_no_exponential_is_compared_with_the_maximum_of_another_loop():
+    def loss(a, b):
+        scores = (a @ b.T).exp()
+        return (scores.amax(0).sum() + scores.amax(1).sum()).square()
+
+    report = check_backend(loss, points())
+    assert not tiled(report)
+    assert any("`eq.Tensor` needs them whole" in each.reason for each in report.remarks)
+
+
 def test_a_column_whose_first_tiles_are_all_masked():
     def loss(a, b):
         earlier = torch.arange(N)[:, None] < torch.arange(N)

@@ -42,7 +42,7 @@ def written(x, dim):
 
 def masked(x, dim):
     kept = torch.arange(x.size(0) * x.size(1)).view(x.shape[:2]) % 3 > 0
-    return x[kept].sin().logsumexp(-1)
+    return x[kept].sin().sum(-1)
 
 
 def cut(x, dim, *bounds):

@@ -26,7 +26,7 @@ from ...ops import registry
 from ...ops.axes import Axis, AxisMap, Slice, map_from, map_to
 from ...ops.axes.rules import Combine
 from ...ops.registry import op_name
-from ...ops.rounding import is_sensitive, pointwise_ancestors, statistics
+from ...ops.rounding import is_reproducible, is_sensitive, pointwise_ancestors, statistics
 from .online import OnlineSum, online_sum
 
 # Loops run in the order of their stages. Between two stages some value has to exist whole.
@@ -67,12 +67,16 @@ class Survey:
         self.effects = {node for node in unread if node.is_impure()}
 
     @functools.cached_property
-    def statistics(self) -> set[Node]:
-        """The maxima and thresholds that must be rounded as the scores that they meet are."""
+    def thresholds(self) -> set[Node]:
+        """The maxima and the like that a choice compares with the scores that they come from."""
         choices = filter(is_sensitive, self.nodes)
         chosen = {n for choice in choices for n in (choice, *pointwise_ancestors(choice))}
-        found = (*statistics(self.graph), *statistics(self.graph, chosen.__contains__))
-        return {node for _, derived in found for node in derived}
+        return {n for _, derived in statistics(self.graph, chosen.__contains__) for n in derived}
+
+    @functools.cached_property
+    def statistics(self) -> set[Node]:
+        """Those, and the maxima of softmaxes. Each must be rounded as its scores are."""
+        return self.thresholds | {n for _, derived in statistics(self.graph) for n in derived}
 
     def around(self, seed: Node, least: float) -> list[Node]:
         """The tensors with more than `least` elements that are joined to the seed by their like."""
@@ -124,7 +128,9 @@ class Stretch:
             self._outside = {node for loop in idle for node in loop.results}
             self.loops = self._loops(survey.statistics)
         if self._mixes_roundings():
-            self.is_pinned, self.loops = True, self._loops(())
+            self.is_pinned, self.loops = True, self._loops(survey.thresholds)
+        if inexact := next(self._inexact_choices(), None):
+            self.obstacles, self.loops = {seed: inexact}, []
 
     def map_of(self, tile: Tile) -> AxisMap | None:
         """None if no loop can compute it."""
@@ -298,10 +304,29 @@ class Stretch:
             )
         )
 
+    def _inexact_choices(self) -> Iterator[Node]:
+        """Those that meet another loop's threshold with scores that may be rounded otherwise."""
+        for loop in self.loops:
+            inside = loop.computed
+            for choice in (tile for tile in inside if is_sensitive(tile.node)):
+                read = reachable([choice], functools.partial(self._needs_in, loop))
+                given = (tile.node for tile in read if tile not in inside)
+                is_exact = all(is_reproducible(tile.node) for tile in read if tile in inside)
+                if not is_exact and any(
+                    self._is_from_loop(n) for n in given if n in self.survey.thresholds
+                ):
+                    yield choice.node
+
+    def _needs_in(self, loop: Loop, tile: Tile) -> list[Tile]:
+        return self.needs(tile) if tile in loop.computed else []
+
+    def _is_from_loop(self, node: Node) -> bool:
+        return self._ready[node] % BACKWARD > 0
+
     def _mixes_roundings(self) -> bool:
         """Whether a loop meets another's maximum, or repeats its choice."""
         given = (tile.node for loop in self.loops for tile in loop.inputs)
-        if any(n in self.survey.statistics and self._ready[n] % BACKWARD for n in given):
+        if any(n in self.survey.statistics and self._is_from_loop(n) for n in given):
             return True
         choices = [n for loop in self.loops for n, _ in loop.computed if is_sensitive(n)]
         return len(choices) > len(set(choices))

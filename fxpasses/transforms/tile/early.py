@@ -48,4 +48,5 @@ def take_gradients_early(pivot: Pivot, stretch: Stretch) -> Stretch:
     graph.eliminate_dead_code()
     kept = {*stretch.kept, *(copies[n] for n in (*stretch.kept, *pivot.results) if n in copies)}
     survey = Survey(graph, is_joint=True, fuses=stretch.survey.fuses)
-    return Stretch(survey, stretch.seed, stretch.axis, stretch.least, kept & {*survey.nodes})
+    seed = copies.get(stretch.seed, stretch.seed)
+    return Stretch(survey, seed, stretch.axis, stretch.least, kept & {*survey.nodes})

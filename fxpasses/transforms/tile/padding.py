@@ -41,7 +41,6 @@ def _without_padding(node: Node) -> Node | None:
     new = Builder(node).call(node.target, *unpadded, left, right, **node.kwargs)
     result.replace_all_uses_with(new)
     erase_unused(result)
-    new.name = node.name
     return new
 
 

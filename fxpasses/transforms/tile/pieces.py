@@ -49,7 +49,7 @@ def join_pieces(seed: Node, large: Collection[Node]) -> Node:
         _torch.sort_topologically(seed.graph)
         seed.graph.eliminate_dead_code()
         if joined is not None and seed in family:
-            seed, joined.name = joined, seed.name
+            seed = joined
     return seed
 
 

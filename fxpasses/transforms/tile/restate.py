@@ -21,14 +21,12 @@ from .resize import laid_out_as
 
 
 def restate(nodes: Collection[Node], seed: Node) -> Node:
-    """Returns the seed as it now is, under its old name."""
+    """Returns the seed as it now is."""
     for node in sorted({n for each in nodes for n in (each, *each.users, *each.all_input_nodes)}):
         rule = SPELLINGS.get(node.target)
         if rule and node.users and (new := rule(Builder(node), node)) is not None:
             node.replace_all_uses_with(new)
-            if node is seed:
-                seed = view_root(new)
-                seed.name = node.name
+            seed = view_root(new) if node is seed else seed
             erase_unused(node)
     return seed
 
