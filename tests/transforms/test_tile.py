@@ -13,6 +13,7 @@ from benchmarks import loss_functions
 from benchmarks.loss_functions import cross_entropy, preference, scores_of
 from benchmarks.measure import memory
 from fxpasses import _torch
+from fxpasses.config import constants_for
 
 from ..helpers import (
     assert_same_step,
@@ -31,6 +32,7 @@ BATCH, LENGTH, WIDTH, CLASSES = 4, 24, 8, 1001
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch, device):
     tile_from(monkeypatch, device, 2**14)
+    monkeypatch.setattr(constants_for(torch.device(device)), "usual_tile", 8)
 
 
 @pytest.fixture

@@ -78,16 +78,17 @@ def map_from(node: Node, operand: Node, axis: Axis) -> AxisMap | None:
     if _is_reshape(node):
         found = _reshaped(axis, operand, node)
         return found and AxisMap(found, {operand: axis})
+    parts = _parts(node, axis)
+    taken = ((*axis.cuts, cut) for _, cut in parts if cut)
+    for cuts in taken if node in registry.SELECTING_PARTS else (axis.cuts, axis.cuts[:-1]):
+        mapped = map_to(node, axis._replace(cuts=cuts)) if parts else None
+        if mapped and mapped.operands.get(operand) == axis:
+            return mapped
     for split in splits_of(node):
         if split.operands.get(operand) == axis.dim:
             # An index counts along the whole dimension.
             counts = split.combine in (Combine.PICK, Combine.FIRST_MAXIMUM, Combine.FIRST_MINIMUM)
             return None if counts and axis != Axis(axis.dim) else _along(split, axis)
-    taken = ((*axis.cuts, cut) for _, cut in _parts(node, axis) if cut)
-    for cuts in taken if node in registry.SELECTING_PARTS else (axis.cuts, axis.cuts[:-1]):
-        mapped = map_to(node, axis._replace(cuts=cuts))
-        if mapped and mapped.operands.get(operand) == axis:
-            return mapped
     return None
 
 
