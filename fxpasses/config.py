@@ -50,7 +50,7 @@ class DeviceConstants:
 
     smallest_tiled_bytes: int = 8 * MIB  # Up to this a tensor stays whole.
     # A tile's temporaries take this many times as much, which a CPU's cache holds or fills a GPU.
-    usual_tile: float = 1 / 2
+    usual_tile: float = 3 / 4
     least_tile: float = 1 / 8
     # They take more for each byte that every tile reads whole, and each of a total that it adds to.
     tile_bytes_per_weight: float = 0.25

@@ -105,7 +105,8 @@ class Profile:
         for life, shape, elements, device in self._lives:
             size = life.nbytes * math.prod(example_sizes(shape)) // elements
             if life.kind == "scratch":
-                size = SCRATCH(life.node) + self._has_traced_strides * KERNEL_COPIES(life.node)
+                copies = KERNEL_COPIES(life.node) if self._has_traced_strides else 0
+                size = SCRATCH(life.node) + copies
             yield life._replace(nbytes=allocated(size, device))
 
 

@@ -21,12 +21,22 @@ class Footprint(NamedTuple):
 
 def tile_length(footprint: Footprint, length: int, elements: int, device: torch.device) -> int:
     """For an axis of `length`, and a widest tensor with `elements`."""
-    constants, across = constants_for(device), max(1, elements) / max(1, length)
+    across = max(1, elements) / max(1, length)
     nbytes = allowance(footprint, elements, device)
     longest = int(min(nbytes / footprint.temporaries, config.MOST_TILE_ELEMENTS) / across)
-    step = min(constants.tile_alignment, 2 ** max(0, longest.bit_length() - 2))
-    count = max(2, -(-length // max(1, longest // step * step)))
+    step = _step(longest, device)
+    count = max(2, -(-length // rounded_down(longest, device)))
     return max(1, min(length, aligned(-(-length // count), step)))
+
+
+def rounded_down(length: int, device: torch.device) -> int:
+    return max(1, length - length % _step(length, device))
+
+
+def _step(length: int, device: torch.device) -> int:
+    """Even a short tile is even, so that threads get equal shares of it."""
+    wanted = 2 ** max(1, length.bit_length() - 2) if length > 1 else 1
+    return min(constants_for(device).tile_alignment, wanted)
 
 
 def tile_bytes(footprint: Footprint, length: int, elements: int, device: torch.device) -> int:

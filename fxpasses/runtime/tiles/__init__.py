@@ -11,7 +11,7 @@ from ... import _torch, config
 from ...graph.values import example_sizes
 from ...ops.formulas import Arguments
 from ...ops.registry import KERNEL_COPIES, MULTIPLICATIONS, SCRATCH
-from ...planning.tiles.length import tile_bytes, tile_length, tile_lengths
+from ...planning.tiles.length import rounded_down, tile_bytes, tile_length, tile_lengths
 from .code import code_of
 from .program import Operand, TileProgram, resolved
 
@@ -69,8 +69,7 @@ def _fitted(
         taken = code_of(program)(longest, sizes, wholes, device)[1]
         if taken <= planned * (1 + config.MARGIN_OF_DRY_RUN) or loop.is_pinned or longest == 1:
             return longest, max(0, taken - planned)
-        longest = max(1, longest * planned // taken)
-        longest -= longest % 16 if longest > 32 else 0
+        longest = rounded_down(longest * planned // taken, device)
 
 
 def _empty_results(inputs: Sequence[Tensor], sizes: Sequence[Any], *others: Any) -> list[Tensor]:

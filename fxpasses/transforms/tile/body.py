@@ -144,7 +144,7 @@ class Body:
             # No index is out of bounds at 0, and no logarithm infinite at 1.
             node = uncut(self.outer, node, axis, int(value.is_floating_point()))
         elif _is_strided(node):
-            node = self.outer.contiguous(node)
+            node = self.outer.with_fixed_strides(self.outer.contiguous(node))
         return self._input(node, axis)
 
     def _input(self, given: Node, axis: Axis | None) -> Node:
