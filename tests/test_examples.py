@@ -1,5 +1,6 @@
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -69,6 +70,16 @@ def test_a_trainer_peaks_lower_than_with_its_defaults(name, cpu_only, capsys):
     assert ours[0] < 0.7 * defaults[0]
     assert ours[2:] == pytest.approx(defaults[2:], abs=1e-3)
     assert len(ours) == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")
+def test_a_contrastive_batch_that_eager_cannot_fit(cpu_only):
+    options = ["--compiler=eager", "--pairs=8192", "--limit-mib=500", "--steps=2"]
+    command = [sys.executable, EXAMPLES / "contrastive.py", *options]
+    eager, ours = subprocess.check_output(command, text=True).splitlines()
+    assert eager == "eager: out of memory"
+    first, last = map(float, re.findall(r"\d+\.\d+", ours))
+    assert last < first
 
 
 def test_optimizer_in_backward(cpu_only, capsys):

@@ -5,7 +5,7 @@ from torch.fx import GraphModule, Node
 from .. import config
 from ..graph.nodes import outputs
 from ..ops.heads import Head, widens
-from ..planning.tiles.choice import TileChoice
+from ..planning.tiles.price import TileChoice
 from .infra import Context
 from .tile_large_tensors import TileLargeTensors, heads_of
 

@@ -13,7 +13,7 @@ from ..graph.values import bytes_of, example_sizes, shape_of
 from ..liveness.estimate import estimate_forward
 from ..ops.heads import Head, find_heads
 from ..planning.partition import stocks_partition
-from ..planning.tiles.choice import TileChoice
+from ..planning.tiles.price import TileChoice
 from ..transforms.tags import save_private_copy
 from ..transforms.tile import Tiler, lacks_bulge
 from ..transforms.tile.seeds import large_tensors

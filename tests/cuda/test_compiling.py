@@ -70,6 +70,16 @@ def test_dead_buffers_are_freed_early_if_the_peak_falls():
     assert report.peak_bytes_after == pytest.approx(ours.peak, rel=0.1)
 
 
+@pytest.mark.parametrize(("rows", "classes"), [(8192, 50257), (8191, 50304)])
+def test_a_head_that_inductor_pads_is_tiled(rows, classes):
+    head, labels = nn.Linear(768, classes).bfloat16(), torch.zeros(1, rows, dtype=torch.int64)
+    hidden = torch.randn(1, rows, 768, dtype=torch.bfloat16, requires_grad=True)
+    report, used = trained(head, lambda: F.cross_entropy(head(hidden)[0].float(), labels[0]))
+    assert any("constant_pad_nd" in each.before for each in report.graphs[0].snapshots)
+    assert remarks(report, "ChunkCrossEntropy")
+    assert used.peak < 0.6 * rows * classes * 2
+
+
 def test_attention_is_repeated_only_without_dropout():
     def saved_by_attention(dropout):
         def loss():

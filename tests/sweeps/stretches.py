@@ -167,13 +167,13 @@ def agree(first, second):
 @contextlib.contextmanager
 def tiling_at_random(seed):
     """Every stretch that spares anything is taken, and the axis is the one with a random price."""
-    choose, priced = random.Random(seed), choice._priced
+    choose, priced = random.Random(seed), choice.priced
 
     def at_random(*args):
         return priced(*args)._replace(price=choose.random())
 
     with (
-        mock.patch.object(choice, "_priced", at_random),
+        mock.patch.object(choice, "priced", at_random),
         mock.patch.object(TileLargeTensors, "_objection", lambda *_, **__: None),
         mock.patch.object(config.CPU, "smallest_tiled_bytes", 2**11),
         mock.patch.object(config, "LEAST_BYTES_SPARED_BY_TILES", -(2**30)),

@@ -217,6 +217,25 @@ def test_logits_whose_rows_a_mask_picks(compiler):
     assert_chunked(check_backend(on_logits(loss), problem(), compiler, fullgraph=True), 1)
 
 
+def test_pieces_that_are_reshaped_differently_stay_apart():
+    def loss(logits, ids):
+        first, second = logits.chunk(2)
+        pieces = first.view(2, LENGTH, 7, -1), second.view(2, LENGTH, 11, -1)
+        return sum(piece.softmax(-1).square().sum() for piece in pieces)
+
+    check_backend(on_logits(loss), problem())
+
+
+def test_a_returned_slice_of_returned_logits_stays_their_view():
+    def model(logits, ids):
+        return cross_entropy(logits.sin(), ids), logits, logits[..., 3]
+
+    compiled = torch.compile(on_logits(model), backend=fxpasses.Backend(compiler="eager"))
+    _, logits, column = compiled(*problem())
+    assert column.data_ptr() == logits[..., 3].data_ptr()
+    assert torch.equal(column, logits[..., 3])
+
+
 def test_a_head_whose_next_piece_needs_the_last_ones_result():
     def decode(hidden, weight, ids):
         first = F.linear(hidden[:, :12].flatten(0, 1), weight).logsumexp(-1, keepdim=True)

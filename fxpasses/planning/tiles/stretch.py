@@ -6,28 +6,20 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.fx import Node
 
 from ... import _torch, config
-from ...graph.joint import gradient_nodes
-from ...graph.nodes import (
-    data_operands,
-    data_users,
-    maker_of,
-    outputs,
-    reachable,
-    reads_only_metadata,
-)
+from ...graph.nodes import maker_of, reachable, reads_only_metadata
 from ...graph.storage import is_view, readers_of, view_root
-from ...graph.values import elements_of, example_sizes, shape_of, tensors_in, value_of
+from ...graph.values import example_sizes, shape_of, tensors_in, value_of
 from ...liveness.inductor.traits import Kind, traits_of
 from ...ops import registry
 from ...ops.axes import Axis, AxisMap, Slice, map_from, map_to
 from ...ops.axes.rules import Combine
 from ...ops.registry import op_name
-from ...ops.rounding import is_reproducible, is_sensitive, pointwise_ancestors, statistics
+from ...ops.rounding import is_reproducible, is_sensitive
 from .online import OnlineSum, online_sum
+from .survey import Survey
 
 # Loops run in the order of their stages. Between two stages some value has to exist whole.
 BACKWARD = 1000
@@ -46,47 +38,6 @@ class Loop:
     results: list[Node] = field(default_factory=list)
     computed: dict[Tile, None] = field(default_factory=dict)
     inputs: dict[Tile, None] = field(default_factory=dict)
-
-
-class Survey:
-    """What every stretch of a graph needs to know of it."""
-
-    def __init__(self, graph: Graph, *, is_joint: bool, fuses: bool) -> None:
-        self.graph, self.is_joint, self.fuses = graph, is_joint, fuses
-        self.nodes: list[Node] = list(graph.nodes)
-        self.operands = {node: data_operands(node) for node in self.nodes}
-        self.users = {node: data_users(node) for node in self.nodes}
-        self.late = gradient_nodes(graph) if is_joint else {}
-        self.returned = {view_root(node) for node in outputs(graph) if isinstance(node, Node)}
-        # Of each tensor that the graph computes, and may compute again.
-        self.elements = {n: elements_of(n) if _may_run_in_tiles(n) else 0 for n in self.nodes}
-        policies = CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE
-        for node in (n for n in self.nodes if is_joint and n.meta.get("recompute") in policies):
-            self.elements[node] = 0  # The user's checkpoint policy stands.
-        unread = (node for node in self.nodes if not (node.users or reads_only_metadata(node)))
-        self.effects = {node for node in unread if node.is_impure()}
-
-    @functools.cached_property
-    def thresholds(self) -> set[Node]:
-        """The maxima and the like that a choice compares with the scores that they come from."""
-        choices = filter(is_sensitive, self.nodes)
-        chosen = {n for choice in choices for n in (choice, *pointwise_ancestors(choice))}
-        return {n for _, derived in statistics(self.graph, chosen.__contains__) for n in derived}
-
-    @functools.cached_property
-    def statistics(self) -> set[Node]:
-        """Those, and the maxima of softmaxes. Each must be rounded as its scores are."""
-        return self.thresholds | {n for _, derived in statistics(self.graph) for n in derived}
-
-    def around(self, seed: Node, least: float) -> list[Node]:
-        """The tensors with more than `least` elements that are joined to the seed by their like."""
-
-        def neighbours(node: Node) -> Iterator[Node]:
-            return (
-                n for n in (*self.operands[node], *self.users[node]) if self.elements[n] > least
-            )
-
-        return reachable([seed], neighbours)
 
 
 class Stretch:
@@ -224,10 +175,10 @@ class Stretch:
             self._fusible.add(node)
         # Inductor sums such tensors without storing them, as it does the one-hot rows of a loss.
         is_fused = is_light and op_name(node) in ("sum", "mean") and maps[node].result is None
-        is_alias = node.target is operator.getitem or (node in self.interior and is_view(node))
-        if (inside or node in self.interior) and not (
-            is_fused or is_alias or node in self._fusible
-        ):
+        is_returned = view_root(node) in self.survey.returned
+        is_view_of_all = is_view(node) and (node in self.interior or is_returned)
+        is_left = is_fused or is_view_of_all or node.target is operator.getitem
+        if (inside or node in self.interior) and not is_left and node not in self._fusible:
             self._results.add(node)
         self._join_maximum(node)
         tile = Tile(node, maps[node].result)
@@ -255,16 +206,11 @@ class Stretch:
         for node in reversed(self.survey.nodes):
             if node not in needed:
                 continue
-            tile = Tile(node, self.maps[node].result) if node in self.maps else None
-            stage = self._ready[node] - 1 if node in self._results else self._stages.get(tile)  # type: ignore[arg-type]
+            tile = Tile(node, self.maps[node].result if node in self.maps else None)
+            stage = self._ready[node] - 1 if node in self._results else self._stages.get(tile, -1)
             # A loop also returns a matmul that it has to run anyway.
             is_run = node in registry.PRODUCTS and stage in loops and tile in loops[stage].computed
-            if (
-                tile
-                and stage is not None
-                and (node in self._results or is_run)
-                and node not in self._outside
-            ):
+            if (node in self._results or is_run) and node not in self._outside:
                 loop = loops.setdefault(stage, Loop(stage))
                 needed.update(self._add(loop, tile, anew))
             else:
@@ -291,18 +237,12 @@ class Stretch:
         return whole
 
     def _spares_nothing(self, loop: Loop) -> bool:
-        inside = {node for node, _ in loop.computed} - {*loop.results}
-        is_plain = all(
-            n not in self.survey.statistics and n not in registry.PRODUCTS for n, _ in loop.computed
-        )
-        return (
-            is_plain
-            and not any(map(self.is_stored, inside & self.interior))
-            and all(
-                self.survey.elements[n] * config.NARROWING < self.survey.elements[self.seed]
-                for n in inside
-            )
-        )
+        computed, elements = {node for node, _ in loop.computed}, self.survey.elements
+        if any(node in self.survey.statistics or node in registry.PRODUCTS for node in computed):
+            return False
+        inside = computed - {*loop.results}
+        is_small = all(elements[n] * config.NARROWING < elements[self.seed] for n in inside)
+        return is_small and not any(map(self.is_stored, inside & self.interior))
 
     def _inexact_choices(self) -> Iterator[Node]:
         """Those that meet another loop's threshold with scores that may be rounded otherwise."""
@@ -310,11 +250,9 @@ class Stretch:
             inside = loop.computed
             for choice in (tile for tile in inside if is_sensitive(tile.node)):
                 read = reachable([choice], functools.partial(self._needs_in, loop))
-                given = (tile.node for tile in read if tile not in inside)
+                given = (n.node for n in read if n not in inside and self._is_from_loop(n.node))
                 is_exact = all(is_reproducible(tile.node) for tile in read if tile in inside)
-                if not is_exact and any(
-                    self._is_from_loop(n) for n in given if n in self.survey.thresholds
-                ):
+                if not (is_exact or self.survey.thresholds.isdisjoint(given)):
                     yield choice.node
 
     def _needs_in(self, loop: Loop, tile: Tile) -> list[Tile]:
@@ -330,16 +268,6 @@ class Stretch:
             return True
         choices = [n for loop in self.loops for n, _ in loop.computed if is_sensitive(n)]
         return len(choices) > len(set(choices))
-
-
-def _may_run_in_tiles(node: Node) -> bool:
-    """A random choice is made once."""
-    if node.op != "call_function" or not tensors_in([node]):
-        return False
-    is_expanded = is_view(node) and elements_of(node) > elements_of(view_root(node))
-    is_given = view_root(node).op != "call_function" and not is_expanded
-    is_drawn = is_sensitive(node) and any(n in registry.RANDOM for n in pointwise_ancestors(node))
-    return not (is_given or is_drawn)
 
 
 def _is_inlined(node: Node) -> bool:

@@ -1,6 +1,6 @@
 """Running the stretches of a graph that have large tensors a tile at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,20 +9,14 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from ... import _torch, config
 from ...graph.builder import UnknownLength
 from ...graph.describe import operation_name, source_of
-from ...graph.nodes import (
-    arguments,
-    data_operands,
-    data_users,
-    is_collective,
-    is_mutable,
-    reachable,
-)
-from ...graph.storage import view_root
+from ...graph.nodes import arguments, is_collective, is_mutable
 from ...graph.values import bytes_of, elements_of, example_sizes, shape_of, value_of
 from ...ops.registry import PRODUCTS, RANDOM
 from ...planning.budget import format_bytes
-from ...planning.tiles.choice import TileChoice, best_choice
-from ...planning.tiles.stretch import Stretch, Survey
+from ...planning.tiles.choice import best_choice
+from ...planning.tiles.price import TileChoice
+from ...planning.tiles.stretch import Stretch
+from ...planning.tiles.survey import Survey, elements_in_tiles, large_around
 from ...runtime.tiles import count_tiles
 from ..tags import remove_waits
 from .early import take_gradients_early
@@ -111,13 +105,7 @@ def _named(graph: Graph, name: str) -> Node | None:
 
 
 def _around(seed: Node, ratio: int) -> list[Node]:
-    least = elements_of(seed) / ratio
-
-    def neighbours(node: Node) -> Iterator[Node]:
-        near = (*data_operands(node), *data_users(node))
-        return (n for n in near if view_root(n).op == "call_function" and elements_of(n) > least)
-
-    return reachable([seed], neighbours)
+    return large_around(seed, elements_of(seed) / ratio, elements_in_tiles)
 
 
 def _described(stretch: Stretch, spared: int, calls: list[Node]) -> str:

@@ -57,7 +57,6 @@ class Body:
         self.inputs: dict[Node, Operand] = {}  # By the body's placeholder, as are the next two.
         self.given: dict[Node, Node] = {}
         self.results: dict[Node, Operand] = {}
-        self._writes: list[tuple[Node, Node]] = []
         self._values: dict[Tile, Any] = {}
         self._kept: dict[Axis, Node] = {}
 
@@ -115,15 +114,12 @@ class Body:
         return node
 
     def write(self, result: Node, value: Node) -> None:
-        lengths = [
-            self.build.call(aten.sym_size.int, result, n) for n in range(value_of(result).ndim)
-        ]
-        self._writes.append((result, self.build.reshape(value, lengths)))
+        """At once, so that what the value reads can be freed or overwritten."""
+        dims = range(value_of(result).ndim)
+        lengths = [self.build.call(aten.sym_size.int, result, dim) for dim in dims]
+        self.build.call(aten.copy_.default, result, self.build.reshape(value, lengths))
 
     def finish(self) -> Graph:
-        """Writes come last, so that a total's old value can be read until then."""
-        for result, value in self._writes:
-            self.build.call(aten.copy_.default, result, value)
         graph, sizes = self.build.graph, self.build.sizes.values()
         for node in reversed([self.length, *sizes, *self.inputs, *self.results]):
             if node is not (first := next(iter(graph.nodes))):

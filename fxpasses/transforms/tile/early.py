@@ -8,9 +8,10 @@ from torch.fx import Node
 from ...graph.builder import Builder
 from ...graph.nodes import aten, maker_of
 from ...graph.values import value_of
-from ...planning.tiles.choice import sum_dtype
 from ...planning.tiles.pivots import Pivot
-from ...planning.tiles.stretch import Stretch, Survey
+from ...planning.tiles.price import sum_dtype
+from ...planning.tiles.stretch import Stretch
+from ...planning.tiles.survey import Survey
 from .resize import laid_out_as, uncut
 
 

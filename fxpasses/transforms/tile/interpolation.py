@@ -10,7 +10,7 @@ from ...graph.storage import is_view
 from ...graph.values import has_shape, shape_of, value_of
 from ...ops.linear import is_zero
 from ...ops.registry import POINTWISE, op_name
-from ...planning.tiles.choice import sum_dtype
+from ...planning.tiles.price import sum_dtype
 from .resize import laid_out_as
 
 

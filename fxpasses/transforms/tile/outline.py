@@ -14,8 +14,8 @@ from ...graph.nodes import parts_of, reads_only_metadata
 from ...graph.values import elements_of, shape_of, tensors_in, value_of
 from ...liveness.estimate import estimate_forward
 from ...ops.registry import MULTIPLICATIONS
-from ...planning.tiles.choice import footprint_of
 from ...planning.tiles.length import Footprint
+from ...planning.tiles.price import footprint_of
 from ...planning.tiles.stretch import Stretch
 from ...runtime.tiles import in_tiles
 from ...runtime.tiles.program import TileProgram

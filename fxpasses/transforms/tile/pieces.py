@@ -7,30 +7,20 @@ only if each goes through the same operators.
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from ... import _torch, config
 from ...graph.builder import Builder
 from ...graph.joint import gradient_nodes
 from ...graph.nodes import arguments, aten, calls_of, data_operands, data_users, parts_of, reachable
-from ...graph.storage import is_view
-from ...graph.values import (
-    elements_of,
-    has_shape,
-    shape_of,
-    tensor_nodes,
-    tensor_of,
-    tensors_in,
-    value_of,
-)
+from ...graph.values import elements_of, has_shape, shape_of, tensor_nodes, tensor_of, value_of
 from ...ops.axes import Axis, AxisMap, Slice, map_from, map_to
 from ...ops.axes.rules import Combine, dimensions_of
 from ...ops.linear import is_zero
-from ...ops.registry import CASTS, CHANGING_SHAPE, POINTWISE, RANDOM, RESHAPES, op_name
-from ...planning.tiles.choice import sum_dtype
-from .resize import laid_out_as, resized, shape_with, with_cuts
-
-Family = tuple[Node, ...]  # The same value of each piece.
+from ...ops.registry import POINTWISE, RESHAPES, op_name
+from ...planning.tiles.price import sum_dtype
+from .families import Family, are_alike, is_same, last_before_sum, meet_in_a_sum, operands_in_order
+from .resize import copied_as, laid_out_as, resized, shape_with, with_cuts
 
 
 class _Unalike(Exception):
@@ -54,25 +44,20 @@ def join_pieces(seed: Node, large: Collection[Node]) -> Node:
 
 
 def _slices(large: Collection[Node]) -> Iterator[tuple[Family, Axis, Node | None]]:
+    """Those that cover a tensor from its start to its end."""
     for whole in large:
-        parts = [user for user in whole.users if user.target is aten.slice.Tensor]
-        for dim in {dim for part in parts for dim in dimensions_of(part)}:
-            cuts = {
-                n: found.result.cuts
-                for n in parts
-                if (found := map_from(n, whole, Axis(dim))) and found.result
-            }
-            starts = {
-                cut.start: (n, cut)
-                for n in cuts
-                for cut in cuts[n]
-                if isinstance(cut, Slice) and cut.step == 1
-            }
+        for dim, size in enumerate(map(_torch.sizes.expression, shape_of(whole))):
+            following: dict[Any, tuple[Node, Any]] = {}
+            for part in (user for user in whole.users if user.target is aten.slice.Tensor):
+                found = map_from(part, whole, Axis(dim))
+                for cut in found.result.cuts if found and found.result else ():
+                    if isinstance(cut, Slice) and cut.step == 1:
+                        following[cut.start] = part, cut.start + cut.length
             family, end = list[Node](), 0
-            while end in starts:
-                family.append(starts[end][0])
-                end += starts[end][1].length
-            if family[1:] and end == _torch.sizes.expression(shape_of(whole)[dim]):
+            while end in following:
+                part, end = following[end]
+                family.append(part)
+            if family[1:] and end == size:
                 yield tuple(family), Axis(dim), whole
 
 
@@ -81,7 +66,7 @@ def _matmuls(seed: Node) -> Iterator[tuple[Family, Axis, Node | None]]:
         return
     late = gradient_nodes(seed.graph)
     others = (n for n in calls_of(seed.graph, seed.target) if (n in late) == (seed in late))
-    family = tuple(sorted(n for n in others if n.users and _is_same(n.args[-1], seed.args[-1])))
+    family = tuple(sorted(n for n in others if n.users and is_same(n.args[-1], seed.args[-1])))
     if family[1:]:
         yield family, Axis(0), None
         # Rows that are seen as a batch of sequences are joined along the sequence.
@@ -115,7 +100,7 @@ class _Join:
                 found = map_from(users[0], family[0], axis)
                 if found is None or found.cuts or len(set(users)) < len(users):
                     raise _Unalike
-                if found.result is None and found.combine is Combine.SUM and _meet_in_a_sum(users):
+                if found.result is None and found.combine is Combine.SUM and meet_in_a_sum(users):
                     summed[users] = self._applied(users, found)
                 elif found.result is None:
                     replaced |= self._reduced_apart(users, family, axis)
@@ -126,7 +111,7 @@ class _Join:
         joined = self._joined(self._pieces, self._axis)
         for (first, *others), total in summed.items():
             replaced[first] = laid_out_as(Builder(first), total, first)
-            for term in map(_last_before_sum, others):
+            for term in map(last_before_sum, others):
                 (add,) = term.users
                 add.replace_all_uses_with(add.args[add.args[0] is term])  # type: ignore[arg-type]
                 add.graph.erase_node(add)
@@ -151,14 +136,15 @@ class _Join:
                 and has_shape(user, shape_of(self._whole))
                 and is_zero(user.args[0])
                 and user.args[1] is part
-                and _is_same([*arguments(user).values()][2:], [*arguments(piece).values()][1:])
+                and is_same([*arguments(user).values()][2:], [*arguments(piece).values()][1:])
                 for user, part, piece in pairs
             )
-            and _meet_in_a_sum(users)
+            and meet_in_a_sum(users)
         )
 
     def _joined(self, family: Family, axis: Axis) -> Node:
         if (family, axis) not in self._made:
+            self._check_shapes(family, axis)
             is_large = self._is_large(family)
             operands = data_operands(family[0])
             is_own = (
@@ -166,7 +152,7 @@ class _Join:
                 or family[0] in self._following
                 or self._is_large(tuple(operands or family))
             )
-            found = map_to(family[0], axis) if is_own and _are_alike(family) else None
+            found = map_to(family[0], axis) if is_own and are_alike(family) else None
             if found and not found.cuts:
                 self._made[family, axis] = self._applied(family, found)
             elif is_large and any(node in self._following for node in family):
@@ -175,17 +161,26 @@ class _Join:
                 self._made[family, axis] = self._concatenated(family, axis)
         return self._made[family, axis]
 
+    def _check_shapes(self, family: Family, axis: Axis) -> None:
+        """They may differ only in their lengths along the axis."""
+        for node, length in zip(family, self._lengths, strict=True):
+            wanted = list(map(_torch.sizes.expression, shape_of(family[0])))
+            wanted[axis.dim] = axis.outer * length * axis.inner
+            sizes = list(map(_torch.sizes.expression, shape_of(node)))
+            if len(sizes) != len(wanted) or set(map(_torch.sizes.quotient, sizes, wanted)) != {1}:
+                raise _Unalike
+
     def _applied(self, family: Family, found: AxisMap) -> Node:
-        if not _are_alike(family):
+        if not are_alike(family):
             raise _Unalike
         build, first = Builder(max(family), origin=parts_of(family[0])[0]), family[0]
-        operands = {each[0]: each for each in _zipped([_operands(node) for node in family])}
+        operands = {each[0]: each for each in _zipped([operands_in_order(node) for node in family])}
 
         def value(operand: Node) -> Node:
             group = operands[operand]
             if operand in found.operands:
                 return self._joined(group, found.operands[operand])
-            if all(_is_same(operand, other) for other in group):
+            if all(is_same(operand, other) for other in group):
                 return operand
             if not (found.result and (first in POINTWISE or op_name(first) == "expand")):
                 raise _Unalike
@@ -196,9 +191,8 @@ class _Join:
     def _concatenated(self, family: Family, axis: Axis, like: Family = ()) -> Node:
         """With `like`, each is first broadcast along the axis as that piece's result is."""
         # A piece that needs an earlier one's result cannot run beside it.
-        if any(n in self._following and n not in self._late for n in family) or family != tuple(
-            tensor_nodes(family)
-        ):
+        is_fed_back = any(n in self._following and n not in self._late for n in family)
+        if is_fed_back or family != tuple(tensor_nodes(family)):
             raise _Unalike
         build, parts = Builder(max(self._pieces), origin=family[0]), []
         for index, (node, length) in enumerate(zip(family, self._lengths, strict=True)):
@@ -216,15 +210,14 @@ class _Join:
         for index, node in enumerate(family):
             cut = Slice(sum(self._lengths[:index]), 1, self._lengths[index], sum(self._lengths))
             part = with_cuts(build := Builder(node), joined, axis._replace(cuts=(cut,)))
-            found[node] = (
-                laid_out_as(build, part, node) if has_shape(part, shape_of(node)) else part
-            )
+            # A reduction's rows are not yet its result.
+            found[node] = copied_as(build, part, node) if has_shape(part, shape_of(node)) else part
         return found
 
     def _reduced_apart(self, users: Family, family: Family, axis: Axis) -> dict[Node, Node]:
         """Each piece's own sum or mean, from those of the joined rows."""
         dims = [dim for dim in dimensions_of(users[0]) if dim != axis.dim]
-        if op_name(users[0]) not in ("sum", "mean") or not (dims and _are_alike(users)):
+        if op_name(users[0]) not in ("sum", "mean") or not (dims and are_alike(users)):
             raise _Unalike
         op = aten.sum.dim_IntList if op_name(users[0]) == "sum" else aten.mean.dim
         dtype = value_of(users[0]).dtype
@@ -243,66 +236,3 @@ def _zipped(rows: Sequence[Sequence[Node]]) -> list[Family]:
     if len(set(map(len, rows))) > 1:
         raise _Unalike
     return list(zip(*rows, strict=True))
-
-
-def _settings(node: Node) -> tuple[Any, ...]:
-    """Its arguments, but for a shape."""
-    is_shaped = node in CHANGING_SHAPE or op_name(node) in ("expand", "full")
-    given = node.args[1:] if op_name(node) == "full" else node.args[:1] if is_shaped else node.args
-    return given, node.kwargs
-
-
-def _operands(node: Node) -> list[Node]:
-    return [leaf for leaf in _torch.pytree.tree_leaves(_settings(node)) if isinstance(leaf, Node)]
-
-
-def _are_alike(family: Family) -> bool:
-    """Whether they differ in their operands and their sizes at most."""
-
-    def outline(node: Node) -> object:
-        kinds = [(each.dtype, each.ndim) for each in tensors_in([node])]
-        return node.target, kinds, repr(map_arg(_settings(node), _operands(node).index))
-
-    return family[0].op == "call_function" and all(outline(n) == outline(family[0]) for n in family)
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    """Whether they are one value, which the graph may compute twice."""
-    if isinstance(first, Node) and isinstance(second, Node) and first is not second:
-        is_light = is_view(first) or first in CASTS or not first.all_input_nodes
-        if first.op != "call_function" or first.target is not second.target or first in RANDOM:
-            return False
-        return is_light and first.kwargs == second.kwargs and _is_same(first.args, second.args)
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_is_same, first, second))
-    return bool(first == second)
-
-
-def _last_before_sum(node: Node) -> Node:
-    while len(node.users) == 1 and (is_view(user := next(iter(node.users))) or user in CASTS):
-        node = user
-    return node
-
-
-def _meet_in_a_sum(family: Family) -> bool:
-    """Whether nothing reads them but one sum of them all, through the same views and casts."""
-
-    def way(node: Node) -> tuple[object, ...]:
-        last, steps = _last_before_sum(node), []
-        while node is not last:
-            (node,) = node.users
-            steps.append((node.target, node.args[1:]))
-        while len(node.users) == 1 and _is_plain_sum(user := next(iter(node.users))):
-            node = user
-        return steps, node, node is last
-
-    first = way(family[0])
-    return not first[-1] and all(way(node) == first for node in family)
-
-
-def _is_plain_sum(node: Node) -> bool:
-    terms = node.all_input_nodes if node.target is aten.add.Tensor and not node.kwargs else []
-    is_alike = (
-        has_shape(n, shape_of(node)) and value_of(n).dtype == value_of(node).dtype for n in terms
-    )
-    return len(terms) == 2 and all(is_alike)

@@ -71,9 +71,13 @@ def with_cuts(build: Builder, node: Node, axis: Axis) -> Node:
 
 def laid_out_as(build: Builder, node: Node, original: Node) -> Node:
     """So that every view of the original can be taken of it."""
+    is_alike = is_dense_in(value_of(node), memory_order(value_of(original)))
+    return node if is_alike else copied_as(build, node, original)
+
+
+def copied_as(build: Builder, node: Node, original: Node) -> Node:
+    """The same, in memory of its own."""
     order = memory_order(value_of(original))
-    if is_dense_in(value_of(node), order):
-        return node
     return build.permute(build.contiguous_copy(build.permute(node, order)), inverse_order(order))
 
 

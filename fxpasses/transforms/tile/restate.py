@@ -11,20 +11,22 @@ from torch.fx import Node
 from ...graph.builder import Builder, erase_unused
 from ...graph.meta import MASK_INDICES
 from ...graph.nodes import arguments, aten, parts_of, prims, reachable
-from ...graph.storage import view_root
-from ...graph.values import are_equal, has_shape, shape_of, tensor_of, value_of
+from ...graph.storage import is_view, readers_of, view_root
+from ...graph.values import are_equal, has_shape, shape_of, tensor_of, tensors_in, value_of
 from ...ops.axes.rules import dimensions_of
 from ...ops.heads import has_one_weight
 from ...ops.registry import op_name
 from .interpolation import gather_windows
-from .resize import laid_out_as
+from .resize import copied_as
 
 
 def restate(nodes: Collection[Node], seed: Node) -> Node:
     """Returns the seed as it now is."""
     for node in sorted({n for each in nodes for n in (each, *each.users, *each.all_input_nodes)}):
-        rule = SPELLINGS.get(node.target)
-        if rule and node.users and (new := rule(Builder(node), node)) is not None:
+        rule = SPELLINGS.get(node.target) if node.users and tensors_in([node]) else None
+        # A view that is returned has to stay one.
+        is_free = not (is_view(node) and any(n.op == "output" for n in readers_of(node)))
+        if rule and is_free and shape_of(node) and (new := rule(Builder(node), node)) is not None:
             node.replace_all_uses_with(new)
             seed = view_root(new) if node is seed else seed
             erase_unused(node)
@@ -192,7 +194,7 @@ def _copy(build: Builder, node: Node) -> Node | None:
     spread = build.call(
         aten.expand.default, build.cast(source, like.dtype), build.lengths(like.shape)
     )
-    return laid_out_as(build, spread, node)
+    return copied_as(build, spread, node)
 
 
 def _diagonal(build: Builder, node: Node) -> Node | None:

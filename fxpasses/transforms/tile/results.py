@@ -17,8 +17,8 @@ from ...ops.axes.rules import Combine, dimensions_of
 from ...ops.heads import factors_of
 from ...ops.linear import is_zero
 from ...ops.registry import REDUCTIONS
-from ...planning.tiles.choice import sum_dtype
 from ...planning.tiles.online import OnlineSum
+from ...planning.tiles.price import sum_dtype
 from ...planning.tiles.stretch import Tile
 from ...runtime.tiles.products import add_product
 from .body import Body
@@ -47,6 +47,8 @@ class Results:
                 self._first_extreme(node, found)
             else:
                 self._sum(node, found)
+        for total, new in self._maxima.values():  # A rescaled sum has read the old one by now.
+            body.write(total, new)
 
     def _side_by_side(self, node: Node, found: AxisMap, axis: Axis) -> None:
         body, tile = self._body, Tile(node, axis)
@@ -115,7 +117,6 @@ class Results:
         new = self._build.call(
             aten.maximum.default if is_maximum else aten.minimum.default, total, own
         )
-        body.write(total, new)
         self._maxima[node], self.finish[node] = (total, new), lambda _, made: made[total]
 
     def _first_extreme(self, node: Node, found: AxisMap) -> None:
