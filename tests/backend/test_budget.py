@@ -35,6 +35,9 @@ def small_segments(monkeypatch, device):
     monkeypatch.setattr(config.WITH_BUDGET, "smallest_segment_bytes", 1)
     monkeypatch.setattr(constants, "multiplications_per_byte_spared", 0)  # Only budgets tile.
     monkeypatch.setattr(config, "FEWEST_REPEATED_STEPS", 4)
+    monkeypatch.setattr(
+        config, "MOST_STEPS_IN_TILES", 0
+    )  # These narrow stacks stand for deep ones.
 
 
 class Block(nn.Module):
@@ -144,6 +147,16 @@ class UNet(nn.Module):
         return x.square().mean()
 
 
+def test_a_loop_over_the_batch_counts_its_convolutions_copies(monkeypatch):
+    monkeypatch.setattr(config, "MOST_STEPS_IN_TILES", 128)
+    model, x = UNet(), torch.randn(8, 3, 64, 64)
+    backend = fxpasses.Backend(compiler="eager", memory_budget="min")
+    peak, gradients = measured(torch.compile(model, backend=backend), model, x)
+    assert any("made in tiles" in each.reason for each in backend.report.remarks)
+    assert peak <= backend.report.peak_bytes_after
+    assert_close(gradients, measured(model, model, x)[1])
+
+
 def test_it_cuts_under_skip_connections_and_counts_a_convolutions_copies():
     model, x = UNet(), torch.randn(8, 3, 64, 64)
     whole, expected = measured(model, model, x)
@@ -188,10 +201,7 @@ def test_the_least_is_no_higher_than_with_no_budget_where_cuts_cost_more_than_th
     assert_close([*gradients, x.grad], expected)
     if not is_trained:  # With trained weights either set of cuts may be the lower.
         declined = remarks(backend.report, "CutIntoSegments", applied=False)
-        assert any(
-            "what crosses them" in each.reason or "made in tiles" in each.reason
-            for each in declined
-        )
+        assert any("what crosses them would raise the peak" in each.reason for each in declined)
 
 
 def test_dynamo_may_restart_while_cuts_are_compared(monkeypatch):

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxpasses
 from benchmarks.measure import memory
-from fxpasses.config import CPU
+from fxpasses.config import CPU, constants_for
 from fxpasses.liveness.estimate import estimate
 from fxpasses.liveness.graph_pair import GraphPair
 from fxpasses.liveness.lifetimes import across_graphs
@@ -172,7 +172,8 @@ def test_a_generator_with_a_pixel_shuffle(device):
 
 
 @pytest.mark.inductor
-def test_a_transposed_outer_product_is_planned_without_its_code(device):
+def test_a_transposed_outer_product_is_planned_without_its_code(device, monkeypatch):
+    monkeypatch.setattr(constants_for(torch.device(device)), "smallest_tiled_bytes", 2**40)
     model, loss = outer_product()
     planned = fxpasses.explain(loss, (), memory_budget="min").peak_bytes_after
     peak = real_peak(model, loss, fxpasses.Backend(memory_budget="min"), device)

@@ -13,7 +13,7 @@ from ...graph.meta import SENSITIVE
 from ...graph.nodes import parts_of, reads_only_metadata
 from ...graph.values import elements_of, shape_of, tensors_in, value_of
 from ...liveness.estimate import estimate_forward
-from ...ops.registry import MULTIPLICATIONS
+from ...ops.registry import KERNEL_COPIES, MULTIPLICATIONS
 from ...planning.tiles.length import Footprint
 from ...planning.tiles.price import footprint_of
 from ...planning.tiles.stretch import Stretch
@@ -51,9 +51,10 @@ def outline(stretch: Stretch) -> list[Node]:
 
 
 def _temporaries(body: Body) -> float:
-    live = estimate_forward(body.finish(), fuses=body.stretch.survey.fuses)
-    seed = body.stretch.seed
-    return round(max(live.peak / elements_of(seed), tensors_in([seed])[0].itemsize / 4), 2)
+    graph, seed = body.finish(), body.stretch.seed
+    peak = estimate_forward(graph, fuses=body.stretch.survey.fuses).peak
+    peak += max(map(KERNEL_COPIES, graph.nodes))
+    return round(max(peak / elements_of(seed), tensors_in([seed])[0].itemsize / 4), 2)
 
 
 def _call(body: Body, footprint: Footprint) -> Node:
