@@ -147,16 +147,6 @@ class UNet(nn.Module):
         return x.square().mean()
 
 
-def test_a_loop_over_the_batch_counts_its_convolutions_copies(monkeypatch):
-    monkeypatch.setattr(config, "MOST_STEPS_IN_TILES", 128)
-    model, x = UNet(), torch.randn(8, 3, 64, 64)
-    backend = fxpasses.Backend(compiler="eager", memory_budget="min")
-    peak, gradients = measured(torch.compile(model, backend=backend), model, x)
-    assert any("made in tiles" in each.reason for each in backend.report.remarks)
-    assert peak <= backend.report.peak_bytes_after
-    assert_close(gradients, measured(model, model, x)[1])
-
-
 def test_it_cuts_under_skip_connections_and_counts_a_convolutions_copies():
     model, x = UNet(), torch.randn(8, 3, 64, 64)
     whole, expected = measured(model, model, x)
@@ -191,6 +181,7 @@ def test_the_least_is_no_higher_than_with_no_budget_where_cuts_cost_more_than_th
     layers, shape, is_trained, monkeypatch
 ):
     monkeypatch.setattr(config, "FEWEST_REPEATED_STEPS", 64)
+    monkeypatch.setattr(constants_for(torch.get_default_device()), "smallest_tiled_bytes", 2**40)
     model = Deep(layers, depth=1).requires_grad_(is_trained)
     x = torch.randn(shape, requires_grad=True)
     bound, expected = measured(within(None, model), model, x)

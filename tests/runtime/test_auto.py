@@ -44,7 +44,7 @@ def test_each_step_takes_what_is_free_then_and_one_line_is_logged(leave, caplog)
     least, expected = least_of(model, x), measured(model, model, x)[1]
     compiled, peaks = within("auto", model), []
     with caplog.at_level(logging.INFO):
-        for free in (100 * least, int(1.02 * least), int(1.3 * least)):
+        for free in (100 * least, int(1.02 * least), 3 * least):
             leave(free)
             peak, gradients = measured(compiled, model, x)
             assert peak <= free

@@ -14,6 +14,7 @@ from torch import nn
 import fxpasses
 from benchmarks.measure import memory, peak_of
 from fxpasses.runtime.budget.result_sizes import bytes_of_results
+from fxpasses.transforms import STRATEGIES
 
 from ..backend.test_budget import (  # noqa: F401 (a fixture)
     WIDTH,
@@ -264,7 +265,8 @@ def test_an_optimizers_step_before_backward_raises_where_a_weight_is_cast_again(
         loss.backward()
 
 
-def test_a_segment_is_not_run_again_with_weights_that_have_changed():
+def test_a_segment_is_not_run_again_with_weights_that_have_changed(monkeypatch):
+    monkeypatch.delitem(STRATEGIES, "tile")  # A rerun, which is whole, would make the peak.
     model, x = Deep(depth=6), rows()
     loss = within("min", model)(x)
     with torch.no_grad():

@@ -2,7 +2,11 @@
 
 from torch.fx import GraphModule
 
+from ... import config
+from ...graph.builder import Builder
 from ...graph.nodes import outputs
+from ...graph.storage import view_root
+from ...graph.values import bytes_of, tensor_nodes
 from ...liveness.estimate import estimate_forward
 from ...liveness.lifetimes import Profile
 from ...liveness.segment_chain import Option, SegmentOptions
@@ -11,6 +15,7 @@ from ...planning.split_graph import SplitGraph
 from ...planning.strategies import options_of
 from ...transforms import STRATEGIES
 from ...transforms.recompute import rerun_of
+from ...transforms.tile.resize import copied_as
 from ..infra import Pass, context_of
 
 
@@ -23,6 +28,7 @@ class RepeatWithinBudget(Pass):
     4. A recomputed dropout gets the mask or the generator's state that it had. So every choice is
        forward's, and scores are recomputed only together with their maxima and log-sum-exps.
     5. A recomputed operator reads a private copy of an input that backward does not read anyway.
+    6. A gradient that is a slice is copied, or it would keep all of its base alive.
 
     Writes, collectives and unregistered custom operators are never recomputed, and what the user's
     checkpoint policy saves is never dropped.
@@ -41,6 +47,7 @@ class RepeatWithinBudget(Pass):
             context.options = SegmentOptions(Profile(live.forward_lives), [only])
             return False
         count = len(outputs(graph_module.graph)[context.num_forward_outputs :])
+        _copy_partial_views(context.backward)
         halves = graph_module, context.backward
         graph = SplitGraph(halves, count, context.boundary, is_compiled=is_compiled)
         context.options = options = options_of(graph, STRATEGIES)
@@ -50,3 +57,11 @@ class RepeatWithinBudget(Pass):
         if len(options.frontier) == 1:
             self.remark(None, "backward can recompute nothing more here", applied=False)
         return True
+
+
+def _copy_partial_views(backward: GraphModule) -> None:
+    output = backward.graph.output_node()
+    for node in tensor_nodes(output.all_input_nodes):
+        if bytes_of(view_root(node)) > bytes_of(node) + config.NEGLIGIBLE_BYTES:
+            output.replace_input_with(node, copied_as(Builder(output, origin=node), node, node))
+    backward.recompile()
