@@ -128,6 +128,7 @@ def _lone_node(
     name: str, is_input: bool, meta: dict[str, Any], target: Any = id, *call: Any
 ) -> Node:
     graph = Graph()
-    node = graph.placeholder(name) if is_input else graph.call_function(target, *call)
+    node = graph.placeholder(name) if is_input else graph.call_function(target)
+    node.args, node.kwargs = call or ((), {})  # Making a call with a symbolic size would warn.
     node.meta = meta
     return node

@@ -17,6 +17,8 @@ class Footprint(NamedTuple):
     temporaries: float  # The bytes that a tile takes for each element of that.
     # A tile of this many bytes outweighs passing once more over the weights and the totals.
     amortizing: int
+    # The most `temporaries` among the stretch's loops. Another loop gains nothing by taking less.
+    most: float = 0
 
 
 def tile_length(footprint: Footprint, length: int, elements: int, device: torch.device) -> int:
@@ -52,7 +54,7 @@ def allowance(footprint: Footprint, elements: int, device: torch.device) -> floa
     usual = constants.smallest_tiled_bytes * constants.usual_tile
     return max(
         constants.smallest_tiled_bytes * constants.least_tile,
-        min(usual, config.TILE_SHARE * elements * footprint.temporaries),
+        min(usual, config.TILE_SHARE * elements * max(footprint.temporaries, footprint.most)),
         min(footprint.amortizing, config.TILE_SHARE * elements * footprint.itemsize),
     )
 

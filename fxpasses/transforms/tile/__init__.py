@@ -11,7 +11,7 @@ from ...graph.builder import UnknownLength
 from ...graph.describe import operation_name, source_of
 from ...graph.nodes import arguments, is_collective, is_mutable
 from ...graph.values import bytes_of, elements_of, example_sizes, shape_of, value_of
-from ...ops.registry import PRODUCTS, RANDOM
+from ...ops.registry import PRODUCTS, RANDOM, SCRATCH
 from ...planning.budget import format_bytes
 from ...planning.tiles.choice import best_choice
 from ...planning.tiles.price import TileChoice
@@ -48,6 +48,7 @@ class Tiler:
     is_joint: bool = False
     is_early: bool = False  # Whether forward takes the gradients where it can.
     outcomes: list[Outcome] = field(default_factory=list)
+    _largest_tile: int = 0  # In bytes. Sparing less than that lowers no peak.
 
     def run(self, seeds: Iterable[Node]) -> "Tiler":
         """Seeds go by their names. One that an earlier seed's stretch reaches is left out."""
@@ -86,11 +87,16 @@ class Tiler:
         # With no obstacle and nothing to spare, Inductor stores none of them anyway.
         if not choice.spared or (objection := self.objection(choice)):
             return whole or ([Outcome(original, objection or "")] if choice.spared else [])
+        if choice.spared < self._largest_tile:
+            return [Outcome(original, "another stretch's tile takes more than they do")]
         pivot = choice.pivot
         stretch = take_gradients_early(pivot, choice.stretch) if pivot else choice.stretch
-        text, alive = _described(stretch, choice.spared, outline(stretch)), set(graph.nodes)
+        if not (calls := outline(stretch)):
+            return whole
+        text, alive = _described(stretch, choice.spared, calls), set(graph.nodes)
         if _with_effects(graph) != [node for node in order if node in alive]:
             return [Outcome(original, "random numbers or collectives would change their order")]
+        self._largest_tile = max(self._largest_tile, *map(SCRATCH, calls))
         held = sum(map(bytes_of, pivot.results)) if pivot else 0
         return [Outcome(original, text, None, True, choice.price - choice.nbytes, held), *whole]
 

@@ -31,6 +31,8 @@ def outline(stretch: Stretch) -> list[Node]:
     bodies = [Body(n, stretch, Builder(n.results[0], origin)) for n in stretch.loops]
     finishes = [Results(body).finish for body in bodies]
     footprints = [footprint_of(body.loop, stretch, _temporaries(body)) for body in bodies]
+    most = max((footprint.temporaries for footprint in footprints), default=0)
+    footprints = [footprint._replace(most=most) for footprint in footprints]
     if stretch.is_pinned:
         footprints = [Footprint(*map(max, zip(*footprints, strict=True)))] * len(bodies)
     calls, replacements = [], {}
