@@ -89,7 +89,7 @@ def draw(results: dict[int, dict[str, Point]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, nargs="+", default=[2048, 4096, 8192, 16384])
+    parser.add_argument("--pairs", type=int, nargs="+", default=[2048, 4096, 8192])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--chart", type=Path, nargs="*", default=[], help="an .svg or .png to write"
