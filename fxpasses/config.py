@@ -70,6 +70,10 @@ class DeviceConstants:
     smallest_packed_bytes: int = 4096
     # A segment that makes and trains fewer bytes than this spends much of its time being called.
     smallest_segment_bytes: int = 2 * MIB
+    # Attention takes this many rows at once where it needs a mask. Half as many get a call of their
+    # own where they need none.
+    rows_of_a_mask_tile: int = 256
+    price_of_a_bias: float = 1.1  # The kernel that takes one needs this many times as long.
     vector_length: int = 16  # Packed rows are at least this long, so that their loops vectorise.
     # Whether dropout's mask is packed as it is drawn. On a GPU that would take the drawing out of
     # its kernel: a float32 for each element would be written, and the numbers would not be stock's.
@@ -108,6 +112,8 @@ GPU: DeviceConstants = DeviceConstants(
     multiplications_per_byte_spared=0,
     multiplications_per_byte=50,
     smallest_segment_bytes=32 * MIB,
+    rows_of_a_mask_tile=1024,
+    price_of_a_bias=2,
     packs_masks_as_drawn=False,
     draws_alike_twice=False,
     reserved_bytes=256 * MIB,
@@ -234,10 +240,19 @@ MOST_TILE_ELEMENTS: int = 2**30
 # A CPU widens the factors of a half-precision product to add it up in float32, in this many parts.
 WIDENED_PARTS: int = 8
 
+# --- Masks
+
+# A call of attention's kernel takes this share of a usual tile's bytes, or as many as the query.
+SHARE_OF_AN_ATTENTION_CALL: float = 1 / 3
+LAUNCHES_OF_A_MASK_TILE: int = 20  # With the slicing and the copies around its kernel.
+BIAS_ALIGNMENT: int = 16  # A GPU's kernel wants each row of a bias to start at a multiple.
+ROWS_OF_A_KERNEL: int = 128  # It pads its sums to a multiple.
+BYTES_OF_A_ROWS_SUMMARY: int = 96  # Which keys it sees, with the temporaries of finding that out.
+
 # --- Compiling
 
 YOUNG_OBJECTS: int = 100_000  # Between garbage collections, which slow a trace down.
-MOST_MASK_ELEMENTS: int = 2**30  # A constant mask is worked out on the host.
+MOST_MASK_ELEMENTS: int = 2**28  # A constant mask is looked at while compiling, on the host.
 MOST_POOLING_WINDOWS: int = 4  # A gathered gradient reads each window that covers an element.
 MOST_LAYOUTS_TRIED: int = 720  # All orders of six dimensions, for a view that is returned.
 

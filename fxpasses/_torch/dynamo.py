@@ -199,3 +199,8 @@ def scratch_dynamo(compiled_codes: list[CodeType]) -> Iterator[dict[str, Any]]:
         pgo._CODE_STATE = seen_shapes
         for code in compiled_codes:
             load("reset_code")(code)
+
+
+def chooses_attention_kernels(node: torch.fx.Node) -> bool:
+    """Whether the call stands for entering or leaving `sdpa_kernel`."""
+    return getattr(node.target, "__name__", "") == "_sdpa_kernel"

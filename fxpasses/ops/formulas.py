@@ -78,3 +78,10 @@ def wide_head_copies(call: Arguments, names: Sequence[str] = ("query",)) -> int:
 
 def efficient_backward_copies(call: Arguments) -> int:
     return attention_backward_copies(call, 64) + wide_head_copies(call, ("key", "value"))
+
+
+def buffers_of_threads(query: torch.Tensor, rows: int, keys: int, is_backward: bool) -> int:
+    """In a CPU's fused attention, each has a block of scores, and in backward their gradients."""
+    scores = min(rows, 256) * (min(keys, 512) + example_sizes(query.shape)[-1])
+    itemsize = {2: 6, 4: 4, 8: 8}[query.itemsize] * (2 if is_backward else 1)
+    return torch.get_num_threads() * scores * itemsize if query.is_cpu else 0

@@ -65,7 +65,7 @@ def recomputed_from(node: Node) -> list[Node]:
 
 def draws(node: Node) -> bool:
     """Attention is tagged as random even where it has no dropout."""
-    is_without = node in registry.FUSED_ATTENTION and not arguments(node)["dropout_p"]
+    is_without = node in registry.FUSED_ATTENTION and not arguments(node).get("dropout_p")
     return node in registry.RANDOM and not is_without
 
 
@@ -96,6 +96,7 @@ def _is_pure(node: Node) -> bool:
         return False
     devices = {tensor.device for tensor in tensors_in(node.all_input_nodes) if tensor.ndim}
     stays = len(devices | {tensor.device for tensor in tensors_in([node])[:1]}) <= 1
+    stays |= node in registry.FUSED_ATTENTION  # It may read a table of its tiles on the host.
     return stays and (node in registry.PURE or not registry.is_custom(node))
 
 

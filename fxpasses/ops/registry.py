@@ -71,7 +71,7 @@ class Table(dict[str, Callable[[Arguments], Any]]):
 FUSED_ATTENTION = Group(
     """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
-    _scaled_dot_product_fused_attention_overrideable"""
+    _scaled_dot_product_fused_attention_overrideable fxpasses.attention"""
 )
 _ATTENTION_BACKWARD = Group(" ".join(f"{name}_backward" for name in FUSED_ATTENTION.names))
 ATTENTION = Group(
@@ -117,7 +117,7 @@ CHEAP = Group(
     "cat constant_pad_nd embedding _unsafe_index slice_scatter select_scatter repeat avg_pool2d"
 )
 # The custom operators that are known to have no effect. `register_operator` adds to it.
-PURE = Group()
+PURE = Group("fxpasses.attention")
 # Their backward reads no operand that takes a gradient.
 SAVING_NOTHING = Group(
     """add add_ iadd sub getitem dropout to type_as float contiguous clone view reshape flatten

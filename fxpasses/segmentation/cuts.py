@@ -16,7 +16,7 @@ from ..graph.values import tensors_in
 from ..liveness.coarse_peak import CoarsePeak, made_by
 from ..ops.registry import NEVER_TILED, is_custom
 from .crossings import Crossings
-from .structural_hash import call_hash
+from .structural_hash import repeat_hash
 
 
 class Run(NamedTuple):
@@ -41,7 +41,7 @@ class CutChooser:
         self._graph, self._policy = graph_module.graph, policy
         self._steps, self._remark = steps_of(graph_module.graph), remark
         numbers: dict[object, int] = {}
-        keys = (call_hash(node, graph_module) for node in self._steps)
+        keys = (repeat_hash(node, graph_module) for node in self._steps)
         self._calls = [numbers.setdefault(key, len(numbers)) for key in keys]
         bodies = (bodies_of(node, graph_module) for node in self._steps)
         self._inner = [[n for body in found for n in steps_of(body.graph)] for found in bodies]

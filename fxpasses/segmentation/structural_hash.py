@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from .. import _torch
 from ..graph.nodes import attribute
 from ..graph.values import tensor_of, value_of
+from ..ops.registry import op_name
 
 # Generated code may rely on a weight's address being a multiple of this.
 ALIGNMENT = 16
@@ -28,6 +29,12 @@ def call_hash(node: Node, owner: GraphModule) -> Hashable:
     attributes = tuple(attribute_key(n) for n in node.all_input_nodes if n.op == "get_attr")
     results = tuple(map(_shape_key, _torch.pytree.tree_leaves(value_of(node))))
     return node.target, constants, attributes, results, repr(node.meta.get("custom"))
+
+
+def repeat_hash(node: Node, owner: GraphModule) -> Hashable:
+    """Blocks that differ only in their masks are repeats, though each kind is compiled apart."""
+    takes_mask = op_name(node) in ("fxpasses.attention", "fxpasses.whole_mask")
+    return node.target if takes_mask else call_hash(node, owner)
 
 
 def structural_hash(graph: Graph, owner: GraphModule) -> Hashable:

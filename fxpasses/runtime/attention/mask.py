@@ -1,0 +1,108 @@
+"""A mask of length by length as a function of a few vectors, which makes any tile of it."""
+
+import base64
+import functools
+import json
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import config
+from ...graph.strides import aligned
+from ...graph.values import are_equal, example_sizes
+
+# By their names in Dynamo's graph. Each works element by element, and none is random.
+POINTWISE_STEPS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(operator, name) for name in ("and_", "or_", "xor", "invert", "neg", "abs")},
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "truediv", "floordiv", "mod")
+    },
+    **{f"logical_{name}": getattr(torch, f"logical_{name}") for name in ("and", "or", "not")},
+    **{name: getattr(torch, name) for name in ("where", "masked_fill", "minimum", "maximum")},
+    "to": lambda value: value,
+}
+TRIANGLES = ("tril", "triu")
+ROWS_DIM, KEYS_DIM = 2, 3  # A mask is [samples, heads, rows, keys], where the first two may be 1.
+
+
+class MaskStep(NamedTuple):
+    name: str
+    args: Sequence[Any]  # A number, or as text the position of a vector or of an earlier step.
+    dtype_name: str
+
+
+class MaskProgram(NamedTuple):
+    """It travels as text, so that Inductor's caches can store it."""
+
+    # For each vector, the mask's dimension that each of its own stands for. None has size 1.
+    vectors: Sequence[Sequence[int | None]]
+    steps: Sequence[MaskStep]
+    itemsize: int  # The most bytes that the steps take at once, for each element of the mask.
+
+    def text(self) -> str:
+        # Inductor's C++ wrapper does not escape a string.
+        return base64.b64encode(json.dumps(self).encode()).decode()
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> "MaskProgram":
+        vectors, steps, itemsize = json.loads(base64.b64decode(text))
+        return MaskProgram(vectors, [MaskStep(*step) for step in steps], itemsize)
+
+
+class Mask:
+    def __init__(self, program: str, vectors: Sequence[Tensor], device: torch.device) -> None:
+        self.program, self.device = MaskProgram.parse(program), device
+        pairs = zip(self.program.vectors, vectors, strict=True)
+        self._sizes = [dict(zip(dims, vector.shape, strict=True)) for dims, vector in pairs]
+        self.samples, self.heads = (
+            next((sizes[dim] for sizes in self._sizes if dim in sizes), 1) for dim in (0, 1)
+        )
+        self._given = vectors
+        steps = enumerate(self.program.steps)
+        self._last_reads = {
+            arg: i for i, step in steps for arg in step.args if isinstance(arg, str)
+        }
+
+    @functools.cached_property
+    def _vectors(self) -> list[Tensor]:
+        """One with no dimension stays so, since it is promoted as a number is."""
+        return [
+            vector.reshape([sizes.get(dim, 1) for dim in range(4)]) if vector.ndim else vector
+            for vector, sizes in zip(self._given, self._sizes, strict=True)
+        ]
+
+    def tile(self, samples: slice, heads: slice, rows: slice, keys: slice) -> Tensor:
+        """`rows` and `keys` have a start and a stop."""
+        parts = (_part(vector, (samples, heads, rows, keys)) for vector in self._vectors)
+        values = {str(i): part for i, part in enumerate(parts)}
+        shape = -1, -1, rows.stop - rows.start, keys.stop - keys.start
+        for index, (name, given, dtype_name) in enumerate(self.program.steps):
+            args = [values[arg] if isinstance(arg, str) else arg for arg in given]
+            values = {key: n for key, n in values.items() if self._last_reads.get(key) != index}
+            dtype = getattr(torch, dtype_name)
+            if name == "full":
+                result = torch.full((1, 1, 1, 1), given[0], dtype=dtype, device=self.device)
+            elif name in TRIANGLES:
+                result = getattr(args[0].expand(shape), name)(args[1] + rows.start - keys.start)
+            else:
+                result = POINTWISE_STEPS[name](*args).to(dtype)
+            values[str(len(self._vectors) + index)] = result
+        return result[(None,) * (4 - result.ndim)].expand(shape)
+
+    def bytes_of_a_row(self, samples: int, keys: int, beside: int) -> int:
+        """`beside` is what the caller makes of each element while it has the tile."""
+        last = getattr(torch, self.program.steps[-1].dtype_name).itemsize
+        itemsize = max(self.program.itemsize, last + beside)
+        heads, own = example_sizes([self.heads, self.samples])
+        return min(samples, own) * heads * aligned(keys, config.BIAS_ALIGNMENT) * itemsize
+
+
+def _part(vector: Tensor, slices: Sequence[slice]) -> Tensor:
+    pairs = zip(vector.shape, slices, strict=False)
+    return vector[tuple(slice(None) if are_equal(size, 1) else part for size, part in pairs)]
