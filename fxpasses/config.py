@@ -49,6 +49,7 @@ class DeviceConstants:
     """The defaults are a CPU's."""
 
     smallest_tiled_bytes: int = 8 * MIB  # Up to this a tensor stays whole.
+    share_tiled_for_a_budget: float = 1 / 2  # A budget's last plan tiles from this share of it.
     # A tile's temporaries take this many times as much, which a CPU's cache holds or fills a GPU.
     usual_tile: float = 3 / 4
     least_tile: float = 1 / 8
@@ -105,6 +106,7 @@ CPU: DeviceConstants = DeviceConstants()
 GPU: DeviceConstants = DeviceConstants(
     tile_alignment=128,
     smallest_tiled_bytes=64 * MIB,
+    share_tiled_for_a_budget=1,
     usual_tile=12,
     least_tile=1,
     tile_bytes_per_weight=1,

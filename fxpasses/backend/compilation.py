@@ -28,6 +28,7 @@ from ..planning.solver import lowest
 from ..runtime.budget import WithinBudget
 from ..runtime.second_derivatives import refusing_second_derivatives
 from ..runtime.tiles import in_tiles
+from ..runtime.tiles.products import grouped_mm
 from ..scoped import setting
 from ..segmentation.split import split
 from .codegen import CodeGenerator, HalfCompiler
@@ -59,7 +60,7 @@ class Compilation:
         traced = Context("traced", self.compiler, policy=self._policy, settings=self.settings)
         traced.least_peak = self._least_peak
         has_gradients = any(map(requires_grad, steps_of(graph_module.graph)))
-        in_tiles()  # Code from Inductor's cache may call it, and then no joint pass has run.
+        in_tiles(), grouped_mm()  # Cached code may call them, and then no joint pass has run.
         try:
             graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
         except _RaisedByTracing as carrier:

@@ -1,5 +1,6 @@
 """What a node calls and with which arguments, and walks over a graph."""
 
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -26,6 +27,11 @@ def constants_of(graph: Graph) -> DeviceConstants:
 
 def is_operator(node: Node) -> bool:
     return isinstance(node.target, _torch.OpOverload)
+
+
+def has_signature(node: Node) -> bool:
+    """Whether `arguments` can name them."""
+    return is_operator(node) or isinstance(node.target, _torch.HigherOrderOperator)
 
 
 def is_mutable(node: Node) -> bool:
@@ -84,6 +90,8 @@ def input_index(node: Node) -> int | None:
 
 def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """An operator call's arguments by name, defaults included."""
+    if isinstance(op, _torch.HigherOrderOperator):
+        return dict(inspect.signature(op.__call__).bind(*args, **kwargs).arguments)
     parameters = _torch.operators.schema(op).arguments
     given = {each.name: kwargs.get(each.name, each.default_value) for each in parameters}
     return given | dict(zip(given, args, strict=False))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..graph.strides import aligned, is_dense_in
-from ..graph.values import example_sizes, nbytes
+from ..graph.values import elements_of, example_sizes, nbytes, tensors_in
 
 # An operator's arguments by name, and its "result".
 Arguments = Mapping[str, Any]
@@ -85,3 +85,34 @@ def buffers_of_threads(query: torch.Tensor, rows: int, keys: int, is_backward: b
     scores = min(rows, 256) * (min(keys, 512) + example_sizes(query.shape)[-1])
     itemsize = {2: 6, 4: 4, 8: 8}[query.itemsize] * (2 if is_backward else 1)
     return torch.get_num_threads() * scores * itemsize if query.is_cpu else 0
+
+
+def multiplications_of_first(call: Arguments) -> int:
+    """Of a matmul whose left factor comes first. Groups share out one of its dimensions."""
+    left, result = next(iter(call.values())), tensors_in([call["result"]])[0]
+    shape = left.shape[-2:] if result.ndim < left.ndim else left.shape
+    return math.prod(example_sizes([*shape, result.size(-1)]))
+
+
+def multiplications_of_gradients(call: Arguments) -> int:
+    return 2 * math.prod(example_sizes([*call["input"].shape, call["weight"].size(-1)]))
+
+
+def dequantized_weight(call: Arguments) -> int:
+    """A 4-bit matmul of many rows makes it whole."""
+    elements = math.prod(example_sizes(call["shapeB"]))
+    return elements * (call["A"].itemsize + _unpacking_bytes(call["A"]))
+
+
+def dequantizing_scratch(call: Arguments) -> int:
+    return elements_of(call["result"]) * _unpacking_bytes(call["A"])
+
+
+def _unpacking_bytes(operand: torch.Tensor) -> int:
+    """For each weight. Where a CPU has no kernel for it, it goes by way of indices and float32."""
+    return 16 if operand.is_cpu else 1
+
+
+def int32_sums(call: Arguments) -> int:
+    """An 8-bit matmul has them whole before it scales them, which a CPU does in float32."""
+    return elements_of(tensors_in([call["result"]])[0]) * (12 if call["A"].is_cpu else 4)

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from .. import _torch
 from ..graph.meta import PACKED
-from ..graph.nodes import arguments, constants_of, is_mutable, is_operator, outputs
+from ..graph.nodes import arguments, constants_of, has_signature, is_mutable, maker_of, outputs
 from ..graph.storage import is_view
 from ..graph.values import tensor_of, tensors_in
 from . import registry
@@ -43,7 +43,7 @@ def is_recomputable(node: Node) -> bool:
     if is_sensitive(node) or node in registry.DRAWN_FROM_SEED:
         return False
     if node.op == "get_attr":
-        return tensor_of(node) is not None
+        return tensor_of(node) is not None or any(n in registry.FUSED_ATTENTION for n in node.users)
     if node.op != "call_function" or node.meta.get("unbacked_bindings"):
         return False
     if node.target is operator.getitem:
@@ -87,12 +87,15 @@ def _is_from_generator(node: Node) -> bool:
 
 
 def _is_floating(node: Node) -> bool:
-    return any(t.is_floating_point() or t.is_complex() for t in tensors_in([node])[:1])
+    is_rounded = maker_of(node) in registry.QUANTIZERS or node in registry.QUANTIZED_MATMULS
+    return is_rounded or any(
+        t.is_floating_point() or t.is_complex() for t in tensors_in([node])[:1]
+    )
 
 
 def _is_pure(node: Node) -> bool:
     """Not if it writes, draws or crosses devices. A custom operator may do anything."""
-    if not is_operator(node) or is_mutable(node) or draws(node):
+    if not has_signature(node) or is_mutable(node) or draws(node):
         return False
     devices = {tensor.device for tensor in tensors_in(node.all_input_nodes) if tensor.ndim}
     stays = len(devices | {tensor.device for tensor in tensors_in([node])[:1]}) <= 1

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from .. import _torch
-from ..graph.nodes import arguments, is_operator, torch_name
+from ..graph.nodes import arguments, has_signature, torch_name
 from ..graph.values import value_of
 from . import formulas
 from .formulas import Arguments
@@ -61,7 +61,7 @@ class Table(dict[str, Callable[[Arguments], Any]]):
         super().__init__({name: rule for group, rule in rows for name in group.names})
 
     def __call__(self, node: Node) -> Any:
-        rule = self.get(name_of_op(node.target)) if is_operator(node) else None
+        rule = self.get(name_of_op(node.target)) if has_signature(node) else None
         return rule(map_arg(arguments(node) | {"result": node}, value_of)) if rule else 0
 
 
@@ -71,22 +71,38 @@ class Table(dict[str, Callable[[Arguments], Any]]):
 FUSED_ATTENTION = Group(
     """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
-    _scaled_dot_product_fused_attention_overrideable fxpasses.attention"""
+    _scaled_dot_product_fused_attention_overrideable fxpasses.attention flex_attention"""
 )
 _ATTENTION_BACKWARD = Group(" ".join(f"{name}_backward" for name in FUSED_ATTENTION.names))
 ATTENTION = Group(
-    """scaled_dot_product_attention multi_head_attention_forward flex_attention
+    """scaled_dot_product_attention multi_head_attention_forward
     _scaled_dot_product_attention_math_for_mps""",
     FUSED_ATTENTION,
 )
 # Each has its two factors last, and returns new contiguous memory that autograd does not save.
 MATMUL_KERNELS = Group("mm bmm addmm baddbmm mv addmv")
 MATMULS = Group("linear bilinear matmul einsum", MATMUL_KERNELS)
+# Each has its two factors first, and then the ends of its groups.
+GROUPED_MATMULS = Group("_grouped_mm transformers.grouped_mm_fallback fxpasses.grouped_mm")
+GROUPED_GRADIENTS = Group("transformers.grouped_mm_fallback_backward")
+# Each has its left factor first, and a weight in a form of its own.
+QUANTIZED_MATMULS = Group(
+    """_int_mm _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu
+    bitsandbytes.gemm_4bit bitsandbytes.gemv_4bit bitsandbytes.int8_linear_matmul"""
+)
+# These also have scales for their rows.
+SCALED_MATMULS = Group(
+    """_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 bitsandbytes.int8_scaled_mm
+    bitsandbytes.int8_mixed_scaled_mm"""
+)
+_OTHER_MATMULS = Group("", GROUPED_MATMULS, QUANTIZED_MATMULS, SCALED_MATMULS)
 CONVOLUTION_KERNELS = Group("convolution convolution_backward")
 CONVOLUTIONS = Group(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d", CONVOLUTION_KERNELS
 )
-PRODUCTS = Group("", MATMULS, CONVOLUTIONS, ATTENTION, _ATTENTION_BACKWARD)
+PRODUCTS = Group(
+    "", MATMULS, _OTHER_MATMULS, GROUPED_GRADIENTS, CONVOLUTIONS, ATTENTION, _ATTENTION_BACKWARD
+)
 # These read only as much as they return.
 GATHERS = Group("embedding index _unsafe_index gather")
 
@@ -94,6 +110,8 @@ _EFFICIENT = "_scaled_dot_product_efficient_attention"
 
 MULTIPLICATIONS = Table(
     (MATMUL_KERNELS, formulas.matmul_multiplications),
+    (_OTHER_MATMULS, formulas.multiplications_of_first),
+    (GROUPED_GRADIENTS, formulas.multiplications_of_gradients),
     (CONVOLUTION_KERNELS, formulas.convolution_multiplications),
     (Group("", FUSED_ATTENTION, _ATTENTION_BACKWARD), formulas.attention_multiplications),
 )
@@ -101,6 +119,9 @@ MULTIPLICATIONS = Table(
 SCRATCH = Table(
     (CONVOLUTION_KERNELS, formulas.convolution_scratch),
     (_ATTENTION_BACKWARD, formulas.attention_scratch),
+    (Group("bitsandbytes.gemm_4bit bitsandbytes.gemv_4bit"), formulas.dequantized_weight),
+    (Group("bitsandbytes.dequantize_4bit"), formulas.dequantizing_scratch),
+    (Group("bitsandbytes.int8_scaled_mm bitsandbytes.int8_mixed_scaled_mm"), formulas.int32_sums),
 )
 # What it takes beyond that, given its operands' real strides.
 KERNEL_COPIES = Table(
@@ -113,11 +134,18 @@ KERNEL_COPIES = Table(
 # --- Recomputing
 
 # Beyond the pointwise ones and those on the list of PyTorch's partitioner. Each only moves memory.
-CHEAP = Group(
-    "cat constant_pad_nd embedding _unsafe_index slice_scatter select_scatter repeat avg_pool2d"
+_DEQUANTIZERS = Group(
+    """bitsandbytes.dequantize_4bit bitsandbytes.dequantize_blockwise
+    bitsandbytes.int8_vectorwise_dequant bitsandbytes.int8_mm_dequant"""
 )
+CHEAP = Group(
+    "cat constant_pad_nd embedding _unsafe_index slice_scatter select_scatter repeat avg_pool2d",
+    _DEQUANTIZERS,
+)
+# These round to a narrower type, as a cast does, so their integers are no choices.
+QUANTIZERS = Group("bitsandbytes.int8_vectorwise_quant")
 # The custom operators that are known to have no effect. `register_operator` adds to it.
-PURE = Group("fxpasses.attention")
+PURE = Group("fxpasses.attention flex_attention", _OTHER_MATMULS, _DEQUANTIZERS, QUANTIZERS)
 # Their backward reads no operand that takes a gradient.
 SAVING_NOTHING = Group(
     """add add_ iadd sub getitem dropout to type_as float contiguous clone view reshape flatten

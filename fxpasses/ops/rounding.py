@@ -39,7 +39,10 @@ def is_choice(node: Node) -> bool:
         return False
     is_discrete = not all(t.is_floating_point() or t.is_complex() for t in tensors_in([node]))
     if node not in registry.POINTWISE:
-        return is_discrete and (node in registry.INDEXING or node in registry.PURE)
+        is_rounded = node in registry.QUANTIZERS or node in registry.PRODUCTS
+        return is_discrete and (
+            node in registry.INDEXING or (node in registry.PURE and not is_rounded)
+        )
     truncates = node in registry.CASTS and is_discrete and value_of(node).dtype != torch.bool
     if node in registry.COMPARISONS:
         is_random = any(each in registry.DRAWN_FROM_SEED for each in pointwise_ancestors(node))

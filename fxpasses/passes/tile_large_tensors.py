@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from .. import config
 from ..graph.joint import forward_nodes
-from ..graph.nodes import data_operands, reachable
+from ..graph.nodes import constants_of, data_operands, reachable
 from ..graph.storage import is_view
 from ..graph.values import bytes_of, example_sizes, shape_of
 from ..liveness.estimate import estimate_forward
@@ -62,7 +62,8 @@ class TileLargeTensors(Pass):
         # A loop's results cannot be dropped, so a budget's plans tile all segments but the last.
         if context.policy.trades_time and context.boundary.held_again and context.stock:
             return []
-        large = large_tensors(graph_module.graph)
+        graph = graph_module.graph
+        large = large_tensors(graph, constants_of(graph).smallest_tiled_bytes)
         heads = heads_of(graph_module, context) if large else []
         wide = (node for head in heads for node in head.wide)
         theirs = {

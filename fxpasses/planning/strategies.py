@@ -35,6 +35,10 @@ class Strategy:
     def backward(self, half: GraphModule, graph: SplitGraph, plan: SegmentPlan) -> GraphModule:
         return half
 
+    def rerun(self, half: GraphModule, graph: SplitGraph) -> GraphModule:
+        """For the graph that computes the segment's outputs again, from what its last plan keeps."""
+        return half
+
     def time(self, so_far: int, before: GraphModule, after: GraphModule) -> int:
         """The segment's, once this has rewritten its backward."""
         return so_far + time_of(after) - time_of(before)

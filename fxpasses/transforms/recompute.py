@@ -1,7 +1,7 @@
 """The strategy of dropping saved values, which backward then recomputes from those that stay."""
 
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node, map_arg
@@ -15,14 +15,14 @@ from ..graph.storage import view_root
 from ..graph.values import bytes_of, is_symbolic, sizes_among, tensors_in, value_of
 from ..liveness.estimate import estimate_forward
 from ..liveness.lifetimes import Profile
-from ..liveness.segment_chain import Rerun
+from ..liveness.segment_chain import Option, Rerun
 from ..ops.costs import time_of, work
 from ..ops.recompute import draws, is_recomputable, packed_form_of, random_state_of, recomputed_from
 from ..ops.registry import DRAWN_FROM_STATE
 from ..plan import SegmentPlan
 from ..planning.frontier import Anchors, later_plans
 from ..planning.split_graph import SplitGraph
-from ..planning.strategies import Strategy
+from ..planning.strategies import Strategies, Strategy
 from .pack import unpack
 from .tags import private_copy
 
@@ -59,13 +59,13 @@ class Recompute(Strategy):
         return build.module()
 
 
-def rerun_of(graph: SplitGraph, dropped: Collection[int]) -> Rerun | None:
+def rerun_of(graph: SplitGraph, last: Option, strategies: Strategies) -> Rerun | None:
     """What lets the next segment drop its input."""
     results = user_outputs(graph.forward.graph).items()
     wanted = {index: node for index, node in results if node in graph.rerun_outputs}
     if not wanted:
         return None
-    build = _Recomputer(graph, [graph.received[i] for i in range(len(graph.saved))], dropped)
+    build = _Recomputer(graph, [graph.received[i] for i in range(len(graph.saved))], last.dropped)
     build.graph.output(tuple(map(build, wanted.values())))
     slots = []
     for slot, node in enumerate(build.inputs.values()):
@@ -73,8 +73,11 @@ def rerun_of(graph: SplitGraph, dropped: Collection[int]) -> Rerun | None:
             slots.append(slot)
         else:
             build.graph.erase_node(node)
-    rerun, live = build.module(), estimate_forward(build.graph, fuses=graph.is_compiled)
-    return Rerun(rerun, slots, list(wanted), Profile(live.forward_lives), time_of(rerun))
+    time = time_of(rerun := build.module())
+    for name in last.plan.strategies:
+        rerun = strategies[name].rerun(rerun, graph)
+    live = estimate_forward(rerun.graph, fuses=graph.is_compiled)
+    return Rerun(rerun, slots, list(wanted), Profile(live.forward_lives), time)
 
 
 def _save_anchors(graph: SplitGraph) -> list[Node]:

@@ -70,7 +70,7 @@ def map_to(node: Node, axis: Axis) -> AxisMap | None:
         pairs = [(n, axis._replace(cuts=(*axis.cuts, cut)) if cut else axis) for n, cut in parts]
     if pairs and len(dict(pairs)) == len(pairs):
         return AxisMap(axis, dict(pairs))
-    return next((_along(each, axis) for each in splits_of(node) if each.result == axis.dim), None)
+    return next((_along(node, n, axis) for n in splits_of(node) if n.result == axis.dim), None)
 
 
 def map_from(node: Node, operand: Node, axis: Axis) -> AxisMap | None:
@@ -86,13 +86,15 @@ def map_from(node: Node, operand: Node, axis: Axis) -> AxisMap | None:
             return mapped
     for split in splits_of(node):
         if split.operands.get(operand) == axis.dim:
-            # An index counts along the whole dimension.
-            counts = split.combine in (Combine.PICK, Combine.FIRST_MAXIMUM, Combine.FIRST_MINIMUM)
-            return None if counts and axis != Axis(axis.dim) else _along(split, axis)
+            return _along(node, split, axis)
     return None
 
 
-def _along(split: Split, axis: Axis) -> AxisMap:
+def _along(node: Node, split: Split, axis: Axis) -> AxisMap | None:
+    # An index counts along the whole dimension, and so does the end of a group.
+    counts = split.combine in (Combine.PICK, Combine.FIRST_MAXIMUM, Combine.FIRST_MINIMUM)
+    if (counts or node in registry.GROUPED_MATMULS) and axis != Axis(axis.dim):
+        return None
     result = None if split.result is None else axis._replace(dim=split.result)
     operands = {operand: axis._replace(dim=dim) for operand, dim in split.operands.items()}
     return AxisMap(result, operands, split.combine)

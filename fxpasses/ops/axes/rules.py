@@ -85,7 +85,9 @@ def _splits(node: Node) -> list[Split]:
     if node.target is operator.getitem:
         dims = (split.result for split in splits_of(maker_of(node)))
         return [Split(dim, {maker_of(node): dim}) for dim in dims if dim is not None]
-    if not is_operator(node) or is_mutable(node) or node in registry.RANDOM or is_custom(node):
+    if not is_operator(node) or is_mutable(node) or node in registry.RANDOM:
+        return []
+    if is_custom(node) and node in registry.POINTWISE:  # Its kernel may not take a part.
         return []
     rule = next((rule for group, rule in RULES.items() if node in group), None)
     is_on_one_device = len({tensor.device for tensor in tensors if tensor.ndim}) <= 1
@@ -226,6 +228,21 @@ def _matmul(node: Node, call: dict[str, Any]) -> list[Split]:
     return _named(node, result, *operands, combine=None if bias else Combine.SUM)
 
 
+def _grouped_matmul(node: Node, call: dict[str, Any]) -> list[Split]:
+    """Along the rows that are in groups. A loop moves the groups' ends with each tile."""
+    left, right, ends, *others = call.values()
+    if ends is None or len(shape_of(left)) != 2 or any(isinstance(n, Node) for n in others):
+        return []
+    if len(shape_of(right)) == 3:
+        return [Split(0, {left: 0})]
+    return [Split(None, {left: 1, right: 0}, Combine.SUM)] if left is not right else []
+
+
+def _along_rows(node: Node, call: dict[str, Any]) -> list[Split]:
+    names = _all(node, [len(shape_of(node)) - 1])
+    return _named(node, names, (node.args[0], names))
+
+
 def _distances(node: Node, call: dict[str, Any]) -> list[Split]:
     batch = range(len(shape_of(node)) - 2)
     pairs, first = [*batch, "p", "r"], [*batch, "p", None]
@@ -260,6 +277,8 @@ RULES: dict[registry.Group, Rule] = {
     Group("index_put _unsafe_index_put"): _index_put,
     Group("index_add"): _index_add,
     Group("mm bmm addmm baddbmm"): _matmul,
+    registry.GROUPED_MATMULS: _grouped_matmul,
+    registry.QUANTIZED_MATMULS: _along_rows,
     Group("_cdist_forward _cdist_backward"): _distances,
     registry.ALONG_BATCH: _along_batch,
 }

@@ -51,7 +51,7 @@ class RepeatWithinBudget(Pass):
         halves = graph_module, context.backward
         graph = SplitGraph(halves, count, context.boundary, is_compiled=is_compiled)
         context.options = options = options_of(graph, STRATEGIES)
-        options.rerun = rerun_of(graph, options.frontier[-1].dropped)
+        options.rerun = rerun_of(graph, options.frontier[-1], STRATEGIES)
         for node, reason in graph.remarks:
             self.remark(node, reason)
         if len(options.frontier) == 1:

@@ -15,7 +15,7 @@ from ...liveness.dry_run import trace_allocations
 from ...liveness.lifetimes import Profile
 from ...ops.registry import POINTWISE
 from ...ops.rounding import HALF, round_before_ties
-from .products import add_product
+from .products import add_product, grouped_mm
 from .program import Size, TileProgram, resolved
 
 
@@ -105,5 +105,5 @@ def _measure(code: Any, inputs: Sequence[Any]) -> Callable[[], int]:
 
 @functools.cache
 def code_of(program: str) -> BodyCode:
-    add_product()
+    add_product(), grouped_mm()  # Its source calls them by name.
     return BodyCode(TileProgram.parse(program))

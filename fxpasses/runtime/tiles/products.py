@@ -1,12 +1,13 @@
-"""The operator with which a tile adds a matmul to its total, or writes one into a result."""
+"""The operators with which a tile runs its matmuls."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import config
+from ... import _torch, config
 from ...graph.values import elements_of, example_sizes
 from ...ops.formulas import Arguments
 from ...ops.registry import SCRATCH
@@ -62,3 +63,27 @@ def add_product() -> Any:
     torch.library.impl(name, "default", _add_product)
     torch.library.register_fake(name, lambda *_: None)
     return torch.ops.fxpasses.add_product.default
+
+
+def _grouped_mm(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+    """As `torch._grouped_mm` of a matrix, which can be traced in bfloat16 alone."""
+    result = _empty_product(left, right, offs).zero_()
+    for group, (start, stop) in enumerate(itertools.pairwise([0, *offs.tolist()])):
+        if start < stop and right.ndim == 3:
+            torch.mm(left[start:stop], right[group], out=result[start:stop])
+        elif start < stop:
+            torch.mm(left[:, start:stop], right[start:stop], out=result[group])
+    return result
+
+
+def _empty_product(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+    return left.new_empty(*offs.shape[: 3 - right.ndim], left.size(0), right.size(-1))
+
+
+@functools.cache
+def grouped_mm() -> Any:
+    definition = torch.library.custom_op(
+        "fxpasses::grouped_mm", _grouped_mm, mutates_args=(), tags=[torch.Tag.flexible_layout]
+    )
+    definition.register_fake(_empty_product)
+    return _torch.operators.default_overload(definition)

@@ -14,7 +14,7 @@ from ...graph.nodes import arguments, aten, in_postorder
 from ...graph.strides import may_overlap, memory_order
 from ...graph.values import elements_of, example_sizes, is_symbolic, shape_of, tensors_in, value_of
 from ...ops.axes import Axis, AxisMap, Picked, Slice
-from ...ops.registry import POINTWISE, op_name
+from ...ops.registry import GROUPED_MATMULS, POINTWISE, op_name
 from ...planning.tiles.stretch import Loop, Stretch, Tile
 from ...runtime.tiles.program import Operand, Size
 from .resize import resized, shape_with, uncut
@@ -202,7 +202,18 @@ class Body:
             args, kwargs = map_arg((node.args, node.kwargs), value)
             result = self.build.call(node.target.overloadpacket, *args, **kwargs)  # type: ignore[union-attr]
             return self.build.cast(result, value_of(node).dtype)
-        return resized(self.build, node, found.result, self.length, value)
+        ends = arguments(node)["offs"] if node in GROUPED_MATMULS else None
+
+        def moved(operand: Node) -> Any:
+            return self._inside(value(operand)) if operand is ends else value(operand)
+
+        return resized(self.build, node, found.result, self.length, moved)
+
+    def _inside(self, places: Node) -> Node:
+        """Places along the axis as those of the tile, or as its edges."""
+        moved = self.build.call(aten.sub.Tensor, places, self.start)
+        inside = self.build.call(aten.clamp.default, moved, 0, self.length)
+        return self.build.cast(inside, value_of(places).dtype)
 
 
 def _is_strided(node: Node) -> bool:

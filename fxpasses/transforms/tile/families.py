@@ -8,7 +8,7 @@ from ... import _torch
 from ...graph.nodes import aten
 from ...graph.storage import is_view
 from ...graph.values import has_shape, shape_of, tensors_in, value_of
-from ...ops.registry import CASTS, CHANGING_SHAPE, RANDOM, op_name
+from ...ops.registry import CASTS, CHANGING_SHAPE, GROUPED_MATMULS, RANDOM, op_name
 
 Family = tuple[Node, ...]  # The same value of each piece.
 
@@ -31,7 +31,9 @@ def are_alike(family: Family) -> bool:
         kinds = [(each.dtype, each.ndim) for each in tensors_in([node])]
         return node.target, kinds, repr(map_arg(_settings(node), operands_in_order(node).index))
 
-    return family[0].op == "call_function" and all(outline(n) == outline(family[0]) for n in family)
+    # Each piece's groups end at rows of its own.
+    is_call = family[0].op == "call_function" and family[0] not in GROUPED_MATMULS
+    return is_call and all(outline(n) == outline(family[0]) for n in family)
 
 
 def is_same(first: Any, second: Any) -> bool:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from ...graph.builder import Builder, erase_unused
 from ...graph.nodes import arguments, aten, data_users, reachable
 from ...graph.storage import readers_of
-from ...graph.values import shape_of, tensor_nodes
+from ...graph.values import are_equal, shape_of, tensor_nodes
 from ...ops.linear import is_zero
 from ...ops.registry import MATMUL_KERNELS
 
@@ -38,6 +38,10 @@ def _without_padding(node: Node) -> Node | None:
                 return None
     # It pads a bias by joining zeros to it.
     unpadded = [reachable([n], _joined)[-1] for n in bias] if rows or columns else bias
+    sizes = shape_of(left)[-2], shape_of(right)[-1]
+    pairs = (pair for n in unpadded for pair in zip(shape_of(n)[::-1], sizes[::-1], strict=False))
+    if not all(are_equal(own, 1) or are_equal(own, size) for own, size in pairs):
+        return None  # The padding is the user's own.
     new = Builder(node).call(node.target, *unpadded, left, right, **node.kwargs)
     result.replace_all_uses_with(new)
     erase_unused(result)

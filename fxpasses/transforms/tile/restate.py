@@ -10,12 +10,13 @@ from torch.fx import Node
 
 from ...graph.builder import Builder, erase_unused
 from ...graph.meta import MASK_INDICES
-from ...graph.nodes import arguments, aten, parts_of, prims, reachable
+from ...graph.nodes import arguments, aten, maker_of, parts_of, prims, reachable
 from ...graph.storage import is_view, readers_of, view_root
 from ...graph.values import are_equal, has_shape, shape_of, tensor_of, tensors_in, value_of
 from ...ops.axes.rules import dimensions_of
 from ...ops.heads import has_one_weight
-from ...ops.registry import op_name
+from ...ops.registry import GROUPED_GRADIENTS, op_name
+from .experts import grouped_gradient
 from .interpolation import gather_windows
 from .resize import copied_as
 
@@ -23,7 +24,7 @@ from .resize import copied_as
 def restate(nodes: Collection[Node], seed: Node) -> Node:
     """Returns the seed as it now is."""
     for node in sorted({n for each in nodes for n in (each, *each.users, *each.all_input_nodes)}):
-        rule = SPELLINGS.get(node.target) if node.users and tensors_in([node]) else None
+        rule = _spelling(node) if node.users and tensors_in([node]) else None
         # A view that is returned has to stay one.
         is_free = not (is_view(node) and any(n.op == "output" for n in readers_of(node)))
         if rule and is_free and shape_of(node) and (new := rule(Builder(node), node)) is not None:
@@ -31,6 +32,11 @@ def restate(nodes: Collection[Node], seed: Node) -> Node:
             seed = view_root(new) if node is seed else seed
             erase_unused(node)
     return seed
+
+
+def _spelling(node: Node) -> Callable[[Builder, Node], Node | None] | None:
+    is_part = node.target is operator.getitem and maker_of(node) in GROUPED_GRADIENTS
+    return grouped_gradient if is_part else SPELLINGS.get(node.target)
 
 
 def _is_at(build: Builder, index: Node, dim: int, shape: Sequence[Any]) -> Node:

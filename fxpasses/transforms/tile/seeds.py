@@ -3,17 +3,15 @@
 from torch.fx import Graph, Node
 
 from ... import _torch, config
-from ...graph.nodes import constants_of
 from ...graph.storage import is_view, readers_of, view_root
 from ...graph.values import bytes_of, elements_of, shape_of, tensor_nodes
 from ...ops.axes.rules import splits_of
 from ...ops.registry import CASTS
 
 
-def large_tensors(graph: Graph) -> list[Node]:
+def large_tensors(graph: Graph, smallest: float) -> list[Node]:
     """Those worth starting a stretch from, largest first."""
     made = (n for n in tensor_nodes(graph.nodes) if n.op == "call_function" and not is_view(n))
-    smallest = constants_of(graph).smallest_tiled_bytes
     large = [
         n for n in made if bytes_of(n) > smallest or any(map(_torch.sizes.may_grow, shape_of(n)))
     ]

@@ -6,7 +6,7 @@ from torch.fx import GraphModule
 
 from ... import config
 from ...graph.joint import is_tangent
-from ...graph.nodes import inputs_of
+from ...graph.nodes import constants_of, inputs_of
 from ...graph.values import example_sizes, shape_of
 from ...liveness.segment_chain import Option
 from ...ops.registry import MULTIPLICATIONS
@@ -24,15 +24,17 @@ class Tiling(Strategy):
         yield "tiled", last
 
     def forward(self, half: GraphModule, graph: SplitGraph, plan: SegmentPlan) -> GraphModule:
-        tiler = Tiler(half, graph.is_compiled, lacks_bulge).run(large_tensors(half.graph))
+        tiler = _tiled(half, graph)
         where = "backward" if any(map(is_tangent, inputs_of(half.graph))) else "forward"
         for outcome in (each for each in tiler.outcomes if each.is_tiled):
             text = f"tensors of shape {list(example_sizes(shape_of(outcome.seed)))} {outcome.text}"
             graph.remarks.append((outcome.seed, f"in {where}, if the budget demands it, {text}"))
-        tiler.graph_module.recompile()
         return tiler.graph_module
 
     backward = forward
+
+    def rerun(self, half: GraphModule, graph: SplitGraph) -> GraphModule:
+        return _tiled(half, graph).graph_module
 
     def time(self, so_far: int, before: GraphModule, after: GraphModule) -> int:
         """A loop hides the bytes that its body passes over, but not the matmuls that it adds."""
@@ -41,3 +43,13 @@ class Tiling(Strategy):
 
     def pays(self, option: Option, last: Option) -> bool:
         return option.backward.peak() < (1 - config.LEAST_GAIN_OF_A_VARIANT) * last.backward.peak()
+
+
+def _tiled(half: GraphModule, graph: SplitGraph) -> Tiler:
+    constants = constants_of(half.graph)
+    seeds = large_tensors(
+        half.graph, constants.smallest_tiled_bytes * constants.share_tiled_for_a_budget
+    )
+    tiler = Tiler(half, graph.is_compiled, lacks_bulge).run(seeds)
+    tiler.graph_module.recompile()
+    return tiler
