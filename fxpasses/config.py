@@ -155,6 +155,7 @@ LEAST_SHARE_OF_REPEATS: float = 0.1
 FEWEST_STEPS_IN_A_STAGE: int = 16
 # A segment's call costs as much as a few kernels, so it has this many steps, or large tensors.
 FEWEST_STEPS: int = 24
+MOST_STEPS_OF_A_BLOCK: int = 400  # With LoRA on a quantized base, a transformer's has about 250.
 # Cuts between blocks that share weights may add this share to a peak that gradients make.
 MOST_RISE_BY_CUTS: float = 0.01
 # Where nothing repeats, each cut means one more compile, so it takes this share off the peak.
@@ -208,6 +209,12 @@ SMALLEST_MAPPED_BYTES: int = 256 * KIB
 CUDA_CONTEXT_BYTES: int = 600 * MIB
 # A cross-entropy holds its log-probabilities, their gradient and that of the logits, in float32.
 TENSORS_OF_A_LOSS: int = 3
+
+# --- Eager code
+
+LONGEST_REPLAY: int = 48  # In operators and their operands. An expert's has about half as many.
+# A function of at most this many steps stays eager where a loop calls it on rows that data picks.
+MOST_STEPS_OF_AN_EXPERT: int = 64
 
 # --- Tiles
 

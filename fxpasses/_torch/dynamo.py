@@ -204,3 +204,8 @@ def scratch_dynamo(compiled_codes: list[CodeType]) -> Iterator[dict[str, Any]]:
 def chooses_attention_kernels(node: torch.fx.Node) -> bool:
     """Whether the call stands for entering or leaving `sdpa_kernel`."""
     return getattr(node.target, "__name__", "") == "_sdpa_kernel"
+
+
+def skip_frame(reason: str) -> None:
+    """From a backend: have Dynamo run the function eagerly from now on."""
+    raise load("SkipFrame")(reason)

@@ -1,5 +1,6 @@
 """The hidden state of tensors and modules: version counters, hooks and wrappers."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -26,10 +27,38 @@ def saved_by(grad_fn: Any) -> list[Any]:
         return []
 
 
-def version_probe(tensor: torch.Tensor) -> torch.Tensor:
-    """From a dispatch mode: a tensor that shares the version counter, but holds no memory."""
+def saved_slots(grad_fn: Any) -> list[Any]:
+    """The tensors that any autograd node has saved, as objects that take hooks and have none."""
+    kind: Any = type(grad_fn)
+    found = (getattr(grad_fn, name) for name in _saved_names(kind))
+    slots = (slot for each in found for slot in (each if isinstance(each, tuple) else [each]))
+    return [slot for slot in slots if slot.unpack_hook is None and slot.data is not None]
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def position_of(grad_fn: Any = None) -> int:
+    """Backward runs the nodes with higher ones first. By default it is that of the next node."""
+    return torch.autograd._get_sequence_nr() if grad_fn is None else grad_fn._sequence_nr()
+
+
+def holders_of(tensor: torch.Tensor) -> int:
+    """How many tensors have its storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
+
+
+def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+    """From a dispatch mode: one with no history that shares its memory and version counter."""
     with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False):
-        probe = tensor.detach()
+        return tensor.detach()
+
+
+def version_probe(tensor: torch.Tensor) -> torch.Tensor:
+    """The same, but it holds no memory."""
+    probe = alias_of(tensor)
     probe.data = tensor.new_empty(0)
     return probe
 

@@ -48,6 +48,7 @@ SYMBOLS = {
     "OutputCode": "torch._inductor.output_code:OutputCode",
     "PlainAOTOutput": "torch._functorch._aot_autograd.descriptors:PlainAOTOutput",
     "ShortenTraceback": "torch._dynamo.exc:ShortenTraceback",
+    "SkipFrame": "torch._dynamo.exc:SkipFrame",
     "TensorifyState": "torch._dynamo.symbolic_convert:TensorifyState",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TracingContext": "torch._guards:TracingContext",

@@ -8,14 +8,16 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from .. import _torch
+from .. import _torch, config
+from ..graph.segments import steps_of
+from ..ops.heads import find_heads
 from ..passes import pipeline_of
 from ..passes.infra import Observer, PassLike
 from ..planning.budget import parse_budget
 from ..progress import progress
 from ..report.recording.journal import Journal
 from ..report.report import Report
-from ..runtime.budget.eager_code import around_compiled_call
+from ..runtime.budget.eager_code import around_compiled_call, is_on_routed_rows
 from ..scoped import collecting_rarely
 from .compilation import Compilation, for_any_length
 from .options import budget_among, check_budget_can_hold, check_compiler, inductor_settings
@@ -70,6 +72,8 @@ class Backend:
             budget = parse_budget(given)
             self._settings = inductor_settings(mode, options)
             check_budget_can_hold(budget, self._settings)
+            if budget is not None and _is_an_expert(graph_module, example_inputs):
+                _torch.dynamo.skip_frame("its rows change with each routing")
             is_inductor = self._compiler == "inductor"
             compilation = Compilation(
                 self._pipeline, self._compiler, self._settings, example_inputs, is_inductor, budget
@@ -97,6 +101,13 @@ class Backend:
         """Release CUDA graphs, as stock Inductor does. `torch.compiler.reset` calls this."""
         if self._settings is not None:
             _torch.InductorOptions(None, self._settings, None).reset()
+
+
+def _is_an_expert(graph_module: GraphModule, inputs: Sequence[Any]) -> bool:
+    """As eager code it compiles for no size, and is recomputed with the loop that calls it."""
+    steps = steps_of(graph_module.graph)
+    is_small = len(steps) <= config.MOST_STEPS_OF_AN_EXPERT
+    return is_small and is_on_routed_rows(inputs) and not find_heads(steps)
 
 
 class TrainingBackend(Backend):

@@ -20,6 +20,7 @@ from ..graph.values import requires_grad, tensor_of, tensors_in
 from ..liveness.calls import Call
 from ..liveness.segment_chain import SegmentChain, SegmentOptions
 from ..liveness.step_model import StepModel
+from ..ops.effects import written_inputs
 from ..passes import with_required_passes
 from ..passes.infra import Context, Observer, Pipeline
 from ..passes.infra.context import Compiler
@@ -65,12 +66,15 @@ class Compilation:
             graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
         except _RaisedByTracing as carrier:
             raise carrier.args[0] from None
-        revised = replace(self, settings=traced.settings)
+        revised, written = (
+            replace(self, settings=traced.settings),
+            written_inputs(graph_module.graph),
+        )
         compiled, make_chain = revised._with_cuts(graph_module, traced.cuts, observer)
         if self.budget is not None:
             chain, is_last = make_chain(), _torch.dynamo.graph_break_stack(graph_module) is None
             listener = observer.listener_for(chain)
-            compiled = WithinBudget(compiled, chain, self.budget, listener, is_last)
+            compiled = WithinBudget(compiled, chain, self.budget, listener, is_last, written)
         for wrap in reversed(traced.wrappers):
             compiled = wrap(compiled)
         return refusing_second_derivatives(compiled) if has_gradients else compiled

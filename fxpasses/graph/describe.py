@@ -1,5 +1,6 @@
 """A graph for people to read: the user's line and module of each node, and a listing."""
 
+import functools
 import inspect
 import itertools
 import re
@@ -23,12 +24,14 @@ _TORCH = str(Path(torch.__file__).parent / "_").removesuffix("_")
 _STANDARD_LIBRARY = Path(inspect.__file__).parent
 
 
-def _is_users(filename: str) -> bool:
+@functools.lru_cache(maxsize=4096)
+def is_users(filename: str) -> bool:
     generated = filename.startswith(("<eval_with_key>", "<frozen", "<aot", "<runtime"))
     library = filename.startswith((_TORCH, _PACKAGE)) or Path(filename).parent == _STANDARD_LIBRARY
     return not (generated or library)
 
 
+@functools.lru_cache(maxsize=4096)
 def _format(filename: str, line: object) -> str:
     return f"{Path(filename).name}:{line}"
 
@@ -41,7 +44,7 @@ def _innermost_module(node: Node) -> tuple[str, Any] | None:
 def source_of(node: Node) -> str:
     """The user's `file.py:12`, else the line of the module's `forward`, else nothing."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    if users := [frame for frame in frames if _is_users(frame[0])]:
+    if users := [frame for frame in frames if is_users(frame[0])]:
         return _format(*users[-1])
     _, kind = _innermost_module(node) or ("", None)
     if isinstance(kind, str):  # Exported programs hold the class's name.
@@ -63,7 +66,7 @@ def module_of(node: Node) -> str:
 
 def running_at(stack: Sequence[FrameSummary]) -> str | None:
     """The user's innermost line in a stack."""
-    frames = [frame for frame in stack if _is_users(frame.filename)] or stack
+    frames = [frame for frame in stack if is_users(frame.filename)] or stack
     return _format(frames[-1].filename, frames[-1].lineno) if frames else None
 
 
@@ -75,7 +78,7 @@ def running_source(inside: str | None = None) -> str:
     frames = traceback.walk_stack(inspect.currentframe())
     within = itertools.takewhile(lambda each: each[0].f_code.co_name != inside, frames)
     places = ((frame.f_code.co_filename, line) for frame, line in within)
-    return next((_format(*place) for place in places if _is_users(place[0])), "")
+    return next((_format(*place) for place in places if is_users(place[0])), "")
 
 
 def listing(graph_module: GraphModule, hide: Callable[[Node], bool] = lambda _: False) -> str:

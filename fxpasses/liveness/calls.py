@@ -42,6 +42,7 @@ class Call:
         self.outputs: dict[int, Hashable] = {index: object() for index in chain.outputs}
         # For eager code: the storages that it holds, each with its bytes and the user's line.
         self.alive: dict[Hashable, tuple[int, str]] = {}
+        self.pinned: set[Hashable] = set()  # And those that it recomputes from, whoever made them.
 
     @property
     def sized(self) -> Sized:
@@ -50,6 +51,10 @@ class Call:
     @property
     def has_backward(self) -> bool:
         return any(options.names for options in self.chain.options)
+
+    def prepare(self, choices: Sequence[Choice]) -> bool:
+        """Get ready to run with these. Returns whether its figures have changed by that."""
+        return self.chain.prepare(choices)
 
     def with_gradients(self) -> set[int]:
         """The weights that have a `.grad` now, to which a plain backward adds in place."""
@@ -111,6 +116,12 @@ class EagerCall(Call):
             name: Any = id(leaf)  # It stands where a graph has a node.
             self._gradients[name] = allocated(leaf.nbytes, leaf.device)
             self._leaves[name] = weakref.ref(leaf)
+            if any(
+                each.nbytes < leaf.nbytes
+                for each in trained
+                if leaf is _torch.state.with_base(each)[-1]
+            ):
+                self._largest = max(self._largest, self._gradients[name])  # A part's is padded.
             self.weights[name] = Port(name, -1, END, 0)
 
     @property
@@ -128,8 +139,12 @@ class EagerCall(Call):
         return Sized((SegmentCosts((cost,)),), [0], self._gradients)
 
     @property
+    def made_in_backward(self) -> int:
+        return self._in_function + 2 * self._largest + sum(self._gradients.values())
+
+    @property
     def _backward(self) -> int:
-        seen = self._held + self._in_function + 2 * self._largest + sum(self._gradients.values())
+        seen = self._held + self.made_in_backward
         return seen + int(config.MARGIN_OF_MODEL * seen)
 
     def _free(self, key: Hashable) -> None:

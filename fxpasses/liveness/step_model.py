@@ -177,6 +177,7 @@ class StepModel:
                 if key not in outputs and key not in is_saved:
                     outputs[key] = call, node, start + maker + 1
             start += len(call.choices)
+        is_saved |= {key: True for call in self.calls for key in call.pinned}
         for key, (call, node, since) in outputs.items():
             yield life(call, node, self._of_output(key, node, since, is_saved.get(key)), "saved")
 

@@ -64,7 +64,11 @@ def is_plain(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def plain_tensors(tree: object) -> list[torch.Tensor]:
-    return list(filter(is_plain, _torch.pytree.tree_leaves(tree)))
+    """Among an operator's arguments or results. A pytree would slow eager code down."""
+    if isinstance(tree, tuple | list | dict):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [tensor for part in parts for tensor in plain_tensors(part)]
+    return [tree] if is_plain(tree) else []
 
 
 def new_tensors(result: object, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -7,10 +7,18 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch
-from ..graph.nodes import arguments, bodies_of, is_operator, reads_only_metadata, torch_name
+from ..graph.nodes import (
+    arguments,
+    bodies_of,
+    inputs_of,
+    is_operator,
+    reads_only_metadata,
+    torch_name,
+)
+from ..graph.segments import steps_of
 from ..graph.storage import storages_of
 from .registry import UNDECLARED_ALIASES, is_custom
 
@@ -60,6 +68,11 @@ def effects_of(node: Node) -> Effects:
 
 def written_storages(steps: Iterable[Node]) -> set[Any]:
     return storages_of(node for step in steps for node in effects_of(step).written)
+
+
+def written_inputs(graph: Graph) -> list[int]:
+    written = written_storages(steps_of(graph))
+    return [i for i, node in enumerate(inputs_of(graph)) if written & storages_of([node])]
 
 
 def _nodes(value: Any) -> list[Node]:

@@ -146,6 +146,8 @@ CHEAP = Group(
 QUANTIZERS = Group("bitsandbytes.int8_vectorwise_quant")
 # The custom operators that are known to have no effect. `register_operator` adds to it.
 PURE = Group("fxpasses.attention flex_attention", _OTHER_MATMULS, _DEQUANTIZERS, QUANTIZERS)
+# What eager code computes from their results can be dropped.
+STARTING_REPLAYS = Group("index index_select gather")
 # Their backward reads no operand that takes a gradient.
 SAVING_NOTHING = Group(
     """add add_ iadd sub getitem dropout to type_as float contiguous clone view reshape flatten

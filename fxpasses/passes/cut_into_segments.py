@@ -1,11 +1,15 @@
 """Cut a deep graph into segments, each an autograd node of its own."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from .. import _torch, config
+from ..config import Policy
+from ..graph.frames import is_inside_a_modules_loop
 from ..graph.nodes import examples_of, outputs
 from ..graph.segments import steps_of
 from ..graph.strides import is_forbidden
@@ -26,7 +30,7 @@ class CutIntoSegments(Pass):
     5. Under a `memory_budget` it also cuts small blocks, and long stretches with no repeats,
        unless the step could reach a lower peak without those cuts, as where a stretch runs in
        tiles. It cuts after each size that depends on data too, so that the rest is planned when
-       that size is known.
+       that size is known. A block that a loop in eager code calls is cut as with no budget.
 
     It makes no cut that a write, a returned view, a tensor subclass, a derivative inside the graph
     or a setting other than autocast and the grad mode would cross, nor one that makes backward save
@@ -43,7 +47,7 @@ class CutIntoSegments(Pass):
         trains = any(map(requires_grad, results))
         if not (is_compiled and steps and (trains or context.policy.cuts_without_gradients)):
             return False
-        chooser = CutChooser(graph_module, context.policy, self.remark)
+        chooser = CutChooser(graph_module, _policy_for(steps, context.policy), self.remark)
         cuts, needed = chooser.cuts, chooser.after_told_sizes()
         if (cuts or needed) and (reason := _why_whole(graph_module, context)):
             first = steps[min(cuts + needed)]
@@ -83,6 +87,13 @@ class CutIntoSegments(Pass):
         reason = "no more cuts for the budget: what crosses them would raise the peak"
         self.remark(first, reason, applied=False)
         return usual
+
+
+def _policy_for(steps: Sequence[Node], policy: Policy) -> Policy:
+    """Where eager code calls one block after another, what crosses a cut is held for each."""
+    is_short = policy.trades_time and len(steps) <= config.MOST_STEPS_OF_A_BLOCK
+    is_block = is_short and is_inside_a_modules_loop()
+    return replace(config.WITHOUT_BUDGET, waits_for_sizes=True) if is_block else policy
 
 
 def _why_whole(graph_module: GraphModule, context: Context) -> str | None:

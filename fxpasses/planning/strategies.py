@@ -36,7 +36,7 @@ class Strategy:
         return half
 
     def rerun(self, half: GraphModule, graph: SplitGraph) -> GraphModule:
-        """For the graph that computes the segment's outputs again, from what its last plan keeps."""
+        """For the graph that recomputes the segment's outputs from what its last plan keeps."""
         return half
 
     def time(self, so_far: int, before: GraphModule, after: GraphModule) -> int:

@@ -10,8 +10,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ... import _torch, config
+from ...config import constants_for
 from ...graph.builder import Builder, computed_on_host, erase_unused
-from ...graph.nodes import ancestors
+from ...graph.nodes import ancestors, inputs_of
 from ...graph.segments import steps_of
 from ...graph.storage import storages_of
 from ...graph.strides import memory_order
@@ -60,8 +61,9 @@ class DropCausalMasks(Pass):
     5. Attention that is written out with sinks runs in the same way. Any other that is written out
        makes its own mask, so that a plan can tile it together with the scores.
 
-    It leaves a mask that comes into the graph whole, takes a gradient or is written to, and fused
-    attention with dropout, whose random numbers could change.
+    A mask that comes into the graph whole, or from any other operator, is read by tiles too.
+    It leaves a mask that takes a gradient or is written to, and fused attention with dropout, whose
+    random numbers could change.
     """
 
     def rewrite(self, graph_module: GraphModule) -> bool:
@@ -74,11 +76,13 @@ class DropCausalMasks(Pass):
             try:
                 changed |= rewrite(node, masks)
             except WholeMask as whole:
-                cause, reason = whole.args
-                place = node if cause.op == "placeholder" else cause
-                self.remark(place, f"the mask stays whole: {reason}", applied=False)
+                self._stays_whole(node, *whole.args)
         context.changed_gradients |= changed
         return changed
+
+    def _stays_whole(self, reader: Node, cause: Node, reason: str) -> None:
+        place = reader if cause.op == "placeholder" else cause
+        self.remark(place, f"the mask stays whole: {reason}", applied=False)
 
     def _fuse(self, node: Node, masks: "_Masks") -> bool:
         if not node.users or (call := fused_call(node) or call_with_sinks(node)) is None:
@@ -87,6 +91,10 @@ class DropCausalMasks(Pass):
         if reason := _objection(call, masks):
             if call.sinks is None:
                 raise WholeMask(node, reason)
+            return False
+        for cause, reason in mask.whole.items():
+            self._stays_whole(node, cause, reason)
+        if mask.whole and not _is_worth_covering(mask, value_of(node).device):
             return False
         if call.sinks is None and masks.is_triangle(mask):
             given = dict(zip(PARAMETERS, node.args, strict=False)) | node.kwargs
@@ -107,14 +115,16 @@ class DropCausalMasks(Pass):
         new.meta["example_value"] = result
         node.replace_all_uses_with(new)
         erase_unused(node)
-        self.remark(new, "its mask is made a tile at a time, and only where the tile needs one")
+        self.remark(
+            new, "it runs in tiles, which skip what is masked and get a mask only if they need one"
+        )
         return True
 
     def _remake_mask(self, node: Node, masks: "_Masks") -> bool:
         found = masks_of_scores(node) if node.users else []
         for mask in map(masks.expression, found):
-            if masks.is_written_after(mask.mask, mask.vectors):
-                raise WholeMask(mask.mask, "what it is made from is written to")
+            if mask.whole:
+                raise WholeMask(*next(iter(mask.whole.items())))
             build, device = Builder(node), value_of(node).device
             given = mask.vectors, mask.program(), *_lengths(build, mask.mask), device
             node.replace_input_with(mask.mask, build.call(attention_operators().whole_mask, *given))
@@ -140,12 +150,20 @@ class _Masks:
     def covered(self, mask: MaskExpression, query: Node) -> tuple[Any, ...]:
         """Its table of tiles, its vectors and its program. They are made where the mask was."""
         if mask not in self._covered:
-            build, program = Builder(mask.mask), mask.program()
+            after = max(inputs_of(query.graph)[-1], mask.mask).next
+            build, program = (
+                Builder(after, origin=query if mask.whole else mask.mask),
+                mask.program(),
+            )
             _, heads, _, width = example_sizes(shape_of(query))
             sizes = *_lengths(build, mask.mask), heads * width, value_of(query).device
             both = build.call(attention_operators().cover_mask, mask.vectors, program, *sizes)
             table, copies = (build.call(operator.getitem, both, i) for i in (0, 1))
-            vectors = [build.call(operator.getitem, copies, i) for i in range(len(mask.vectors))]
+            places = itertools.count()
+            vectors = [
+                node if node in mask.whole else build.call(operator.getitem, copies, next(places))
+                for node in mask.vectors
+            ]
             erase_unused(copies)
             self._covered[mask] = table, vectors, program
         return self._covered[mask]
@@ -154,7 +172,9 @@ class _Masks:
         steps, (*_, rows, keys) = ancestors(mask.vectors), shape_of(mask.mask)
         counts = [tensor.numel() for tensor in tensors_in([mask.mask, *steps])]
         is_small = all(isinstance(n, int) and n <= config.MOST_MASK_ELEMENTS for n in counts)
-        is_constant = all(node in EXACT or is_pythons(node.target) for node in steps)
+        is_constant = not mask.whole and all(
+            node in EXACT or is_pythons(node.target) for node in steps
+        )
         if not (is_small and is_constant) or self._writes.keys() & storages_of(steps):
             return False
         with _torch.unset_fake():
@@ -202,3 +222,10 @@ def _unrepeated(call: AttentionCall, masks: _Masks, build: Builder) -> list[Node
         build.call("squeeze", n, 2) if value_of(n).ndim > 4 else n
         for n in tensor_nodes([key, value])
     ]
+
+
+def _is_worth_covering(mask: MaskExpression, device: torch.device) -> bool:
+    """For one that exists anyway, so that tiles can only save time and a bias."""
+    rows = shape_of(mask.mask)[-2]
+    is_long = not isinstance(rows, int) or rows > constants_for(device).rows_of_a_mask_tile
+    return is_long and all(value_of(node).device == device for node in mask.whole)

@@ -23,6 +23,8 @@ from ...runtime.attention.mask import (
 
 Dims = tuple[int | None, ...]  # For each dimension of a tensor, the mask's that it stands for.
 
+Place = tuple[Node, Dims]
+
 BROADCASTS = Group(
     "expand expand_as broadcast_to repeat to type_as bool float int long contiguous clone detach"
 )
@@ -42,25 +44,25 @@ def is_matrix(node: object) -> bool:
 
 
 class MaskExpression:
-    """Raises `WholeMask` unless all that has rows and columns is computed element by element."""
+    """The steps that work element by element, back to vectors or to a matrix that exists."""
 
     def __init__(self, mask: Node, writes: Mapping[Any, Node]) -> None:
         """`writes` has the last step that writes to each storage."""
-        self.mask, self.matrices = mask, list[Node]()
-        self._vectors: dict[tuple[Node, Dims], None] = {}
-        self._steps: dict[tuple[Node, Dims], tuple[str, list[Any]]] = {}
-        self._end = mask, self._aligned(mask, (0, 1, 2, 3))
-        for place in in_postorder([self._end], self._operands):
-            name, args = self._call(*place) if self._is_matrix(*place) else ("", [])
-            if name:
-                self._steps[place] = name, args
-                self.matrices.append(place[0])
+        self.mask = mask
+        self.whole: dict[Node, str] = {}  # The matrices that it reads as they are, and why.
+        self._vectors: dict[Place, None] = {}
+        self._steps: dict[Place, tuple[str, list[Any]]] = {}
+        end = mask, self._aligned(mask, (0, 1, 2, 3))
+        for place in in_postorder([end], self._operands):
+            if call := self._call_at(place):
+                self._steps[place] = call
             else:
                 self._vectors[place] = None
-        self.vectors = [node for node, _ in self._vectors]
-        for node in (*self.matrices, *self.vectors):
+        self._steps = self._steps or {(mask, ()): ("to", [end])}
+        self.vectors, first = [node for node, _ in self._vectors], min(n for n, _ in self._steps)
+        for node, _ in (*self._steps, *self._vectors):
             last = [writes[each] for each in storages_of([node]) if each in writes]
-            if any(min(self.matrices) < step for step in last):
+            if any(first < step for step in last):
                 raise WholeMask(max(last), "it is written to")
             if requires_grad(node) or type(value_of(node)) is not _torch.FakeTensor:
                 raise WholeMask(node, "it takes a gradient, or is no plain tensor")
@@ -85,8 +87,13 @@ class MaskExpression:
         vectors = [dims for _, dims in self._vectors]
         return MaskProgram(vectors, steps, max(totals_of(lives, len(steps)))).text()
 
-    def _is_matrix(self, node: Node, dims: Dims) -> bool:
-        return ROWS_DIM in dims and KEYS_DIM in dims
+    def _call_at(self, place: Place) -> tuple[str, list[Any]] | None:
+        node, dims = place
+        try:
+            return self._call(node, dims) if ROWS_DIM in dims and KEYS_DIM in dims else None
+        except WholeMask as whole:
+            self.whole[node] = whole.args[1]
+            return None
 
     def _aligned(self, node: Node, dims: Dims) -> Dims:
         """As broadcasting aligns it with a result."""
@@ -94,9 +101,8 @@ class MaskExpression:
         pairs = zip(shape, dims[len(dims) - len(shape) :], strict=True)
         return tuple(None if are_equal(size, 1) else dim for size, dim in pairs)
 
-    def _operands(self, place: tuple[Node, Dims]) -> list[tuple[Node, Dims]]:
-        args = self._call(*place)[1] if self._is_matrix(*place) else []
-        return [arg for arg in args if isinstance(arg, tuple)]
+    def _operands(self, place: Place) -> list[Place]:
+        return [arg for arg in (self._call_at(place) or ("", []))[1] if isinstance(arg, tuple)]
 
     def _call(self, node: Node, dims: Dims) -> tuple[str, list[Any]]:
         name, args = op_name(node), list(node.args)

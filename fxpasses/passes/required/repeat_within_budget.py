@@ -1,12 +1,16 @@
 """Give a segment options that hold less and take longer, for a budget to choose among."""
 
+from collections import Counter
+
 from torch.fx import GraphModule
 
 from ... import config
 from ...graph.builder import Builder
-from ...graph.nodes import outputs
+from ...graph.joint import outputs_at
+from ...graph.nodes import aten, outputs
+from ...graph.segments import Boundary
 from ...graph.storage import view_root
-from ...graph.values import bytes_of, tensor_nodes
+from ...graph.values import bytes_of, tensor_nodes, value_of
 from ...liveness.estimate import estimate_forward
 from ...liveness.lifetimes import Profile
 from ...liveness.segment_chain import Option, SegmentOptions
@@ -29,6 +33,7 @@ class RepeatWithinBudget(Pass):
        forward's, and scores are recomputed only together with their maxima and log-sum-exps.
     5. A recomputed operator reads a private copy of an input that backward does not read anyway.
     6. A gradient that is a slice is copied, or it would keep all of its base alive.
+    7. At a graph break, an output that is also saved is returned as a copy, so it can be dropped.
 
     Writes, collectives and unregistered custom operators are never recomputed, and what the user's
     checkpoint policy saves is never dropped.
@@ -48,6 +53,8 @@ class RepeatWithinBudget(Pass):
             return False
         count = len(outputs(graph_module.graph)[context.num_forward_outputs :])
         _copy_partial_views(context.backward)
+        if context.graph_break is not None:
+            _copy_saved_outputs(graph_module, count, context.boundary)
         halves = graph_module, context.backward
         graph = SplitGraph(halves, count, context.boundary, is_compiled=is_compiled)
         context.options = options = options_of(graph, STRATEGIES)
@@ -65,3 +72,16 @@ def _copy_partial_views(backward: GraphModule) -> None:
         if bytes_of(view_root(node)) > bytes_of(node) + config.NEGLIGIBLE_BYTES:
             output.replace_input_with(node, copied_as(Builder(output, origin=node), node, node))
     backward.recompile()
+
+
+def _copy_saved_outputs(forward: GraphModule, num_saved: int, boundary: Boundary) -> None:
+    results, output = outputs(forward.graph), forward.graph.output_node()
+    first, own = len(results) - num_saved, outputs_at(forward.graph, boundary.own_outputs)
+    roots = Counter(map(view_root, tensor_nodes(results[:first])))
+    for index, node in enumerate(results[:first]):
+        is_alone = roots[node] == 1 and node.op == "call_function" and node not in own
+        is_large = is_alone and bytes_of(node) > config.NEGLIGIBLE_BYTES
+        if is_large and node in results[first:] and value_of(node).is_floating_point():
+            results[index] = Builder(output, origin=node).call(aten.clone.default, node)
+    output.args = (tuple(results),)
+    forward.recompile()

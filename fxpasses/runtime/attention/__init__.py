@@ -18,18 +18,21 @@ from ...planning.tiles.price import sum_dtype
 from .cover import MaskTile, cover, rows_at_once
 from .kernels import is_readable
 from .loops import AS_KERNELS_WRITE, Attention, Pieces
-from .mask import Mask
+from .mask import KEYS_DIM, ROWS_DIM, Mask, MaskProgram
 
 
 def _cover_mask(
     vectors: Sequence[Tensor], program: str, rows: int, keys: int, width: int, device: torch.device
 ) -> tuple[Tensor, list[Tensor]]:
-    """A table of the tiles on the host, and copies of the vectors, which may be the caller's."""
+    """A table of the tiles on the host, and copies of the vectors, which may be the caller's.
+
+    A whole matrix is not copied. Backward reads the caller's, as it does under Inductor alone.
+    """
     table, copies = _empty_cover(vectors, program, rows, keys, width, device)
-    for copy, vector in zip(copies, vectors, strict=True):
+    for copy, vector in zip(copies, _without_matrices(vectors, program), strict=True):
         copy.copy_(vector)
     with _torch.without_autocast():
-        tiles = cover(Mask(program, copies, device), rows, keys, width)
+        tiles = cover(Mask(program, [n.to(device) for n in vectors], device), rows, keys, width)
     table[0], table[1 : 1 + len(tiles)] = len(tiles), table.new_tensor(tiles)
     return table, copies
 
@@ -37,9 +40,17 @@ def _cover_mask(
 def _empty_cover(
     vectors: Sequence[Tensor], program: str, rows: int, keys: int, width: int, device: torch.device
 ) -> tuple[Tensor, list[Tensor]]:
-    copies = [torch.empty(each.shape, dtype=each.dtype, device=device) for each in vectors]
-    shape = Mask(program, copies, device).samples * rows + 1, len(MaskTile._fields)
+    copies = [
+        torch.empty(each.shape, dtype=each.dtype, device=device)
+        for each in _without_matrices(vectors, program)
+    ]
+    shape = Mask(program, vectors, device).samples * rows + 1, len(MaskTile._fields)
     return torch.empty(shape, dtype=torch.int32, device="cpu"), copies
+
+
+def _without_matrices(vectors: Sequence[Tensor], program: str) -> list[Tensor]:
+    pairs = zip(vectors, MaskProgram.parse(program).vectors, strict=True)
+    return [vector for vector, dims in pairs if not {ROWS_DIM, KEYS_DIM} <= {*dims}]
 
 
 def _attention(

@@ -15,7 +15,7 @@ from ...planning.budget import Budget
 from ...scoped import setting
 from ..chain import size_listener
 from .auto import stepped_optimizers
-from .eager_code import between_eager_code
+from .eager_code import between_eager_code, count_as_eager
 from .manager import BudgetManager, OnPlan, manager_for, waiting_parameters
 from .segment_state import upcoming
 
@@ -27,6 +27,7 @@ class WithinBudget:
     budget: Budget
     on_plan: OnPlan | None
     holds_outputs: bool  # What a graph returns at a break seldom outlives the compiled call.
+    written: Sequence[int]  # The inputs that it may write to.
 
     def __post_init__(self) -> None:
         _count_optimizer_steps()
@@ -35,13 +36,16 @@ class WithinBudget:
         if _torch.dynamo.is_ddp_bucket():  # DDP is trying it on fake tensors.
             return self.function(*args)
         manager = manager_for(self.budget, self.chain.device)
-        with between_eager_code() as scope, manager.lock:
+        with between_eager_code(args, [args[i] for i in self.written]) as scope, manager.lock:
             call = Call(self.chain, args)
             try:
-                return self._run(call, args, manager, scope)
+                results = self._run(call, args, manager, scope)
             except BaseException:
                 manager.withdraw(call)  # The traceback would keep it waiting.
                 raise
+            if not call.has_backward:
+                count_as_eager(results, args)
+            return results
 
     def _run(self, call: Call, args: Sequence[Any], manager: BudgetManager, scope: object) -> Any:
         call.sizes = self.chain.symbols.before_told(call.sizes)

@@ -2,18 +2,24 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ... import _torch
 from ...errors import MemoryBudgetError
 from ...graph.describe import running_source
-from ...liveness.calls import EagerCall
+from ...graph.frames import is_running_a_loop
 from ...ops.dispatch import EagerMode, new_tensors, plain_tensors
+from ...ops.registry import name_of_op
 from ...planning.budget import Budget
 from ...scoped import setting
+from ..replay.stretch import ReplayableCall
+from ..replay.tape import Tape
+from ..replay.values import Holder
 from .manager import BudgetManager, manager_for
 from .result_sizes import bytes_of_results
 
@@ -28,25 +34,31 @@ class _Watcher(EagerMode):
         super().__init__()
         self.scope, self.is_paused = object(), False
         self._budget = budget
-        self._calls: dict[torch.device, EagerCall] = {}  # Since the last graph.
+        self._calls: dict[torch.device, ReplayableCall] = {}  # Since the last graph.
+        self._tape = Tape()
+        self.routed_sizes: set[int] = set()  # Of the rows that a loop has picked by their values.
         self._managers: set[BudgetManager] = set()
         self._planned_up_to: dict[torch.device, int] = {}
         self._over: tuple[str, torch.device] | None = None  # The line at which it did not fit.
 
     def call(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if self.is_paused:
+        if self.is_paused or getattr(op, "is_view", False):
             return op(*args, **kwargs)
         if _torch.tracing.in_backward():  # The call runs a whole step, and that forward is over.
-            self.scope, self._calls = object(), {}
+            self.scope, self._calls, self._tape = object(), {}, Tape()
             return op(*args, **kwargs)
-        line = running_source()
+        line, operands = running_source(), plain_tensors((args, kwargs))
         if self._over is not None and self._over[0] != line:
             self.refuse_if_over()
-        for device, nbytes in bytes_of_results(op, args, kwargs).items():
+        self._offer(self._tape.before(op, args, kwargs, operands))
+        expected = bytes_of_results(op, args, kwargs) if self._budget != "min" else {}
+        for device, nbytes in expected.items():
             self._call_on(device).expect(nbytes)
             self._make_room(device, line)
         result = op(*args, **kwargs)
-        operands = plain_tensors((args, kwargs))
+        self._tape.record(op, args, kwargs, operands, result)
+        if _picks_by_value(op, operands) and is_running_a_loop():
+            self.routed_sizes.add(result.size(0))
         is_recorded = torch.is_grad_enabled() or _torch.state.in_custom_function()
         trained = [each for each in operands if each.requires_grad and is_recorded]
         for tensor in new_tensors(result, operands):
@@ -60,22 +72,44 @@ class _Watcher(EagerMode):
         if over is not None:
             manager_for(self._budget, over[1]).plan()
 
-    def close_stretch(self) -> None:
-        self.refuse_if_over()
-        for call in self._calls.values():
-            call.ran = 1
-        self._calls = {}
+    def graph_starts(self, given: Sequence[Any], written: Sequence[Any]) -> None:
+        self._offer(self._tape.saved_for(plain_tensors(given)))
+        self._tape.before_writing(plain_tensors(written))
+        self._close_stretch()
+
+    def graph_returned(self, results: Sequence[Any], given: Sequence[Any]) -> None:
+        """For one with no backward, which the manager is about to forget."""
+        for tensor in new_tensors(results, plain_tensors(given)):
+            if not tensor.is_meta:
+                self._call_on(tensor.device).count(tensor, (), running_source())
 
     def call_ends(self) -> None:
         """Its locals are gone, so what is still alive is what eager code's backward holds."""
-        self.close_stretch()
-        for manager in self._managers:
+        for call in self._calls.values():
+            call.ends()
+        for copy in self._tape.call_ends():
+            self._call_on(copy.device).count(copy, (), "a private copy to recompute from")
+        self._close_stretch()
+        for manager in self._managers if self._budget != "min" else ():
             if any(call.is_eager and call.has_backward for call in manager.waiting(self.scope)):
                 manager.plan(may_hope=False)
 
-    def _call_on(self, device: torch.device) -> EagerCall:
+    def _close_stretch(self) -> None:
+        self.refuse_if_over()
+        self._tape.stretch_ends()
+        for call in self._calls.values():
+            call.ran = 1
+            call.ends()
+        self._calls = {}
+
+    def _offer(self, holders: Iterable[Holder]) -> None:
+        for holder in holders:
+            self._call_on(holder.device).add(holder)
+
+    def _call_on(self, device: torch.device) -> ReplayableCall:
         if device not in self._calls:
-            self._calls[device], self._planned_up_to[device] = EagerCall(), 0
+            self._calls[device] = ReplayableCall(self._tape, is_dropping=self._budget == "min")
+            self._planned_up_to[device] = sys.maxsize if self._budget == "min" else 0
             self._managers.add(manager := manager_for(self._budget, device))
             manager.add_eager(self._calls[device], self.scope)
         return self._calls[device]
@@ -104,8 +138,8 @@ _watcher = contextvars.ContextVar[_Watcher | None]("fxpasses_eager_code", defaul
 def around_compiled_call(budget: Budget | None) -> Iterator[None]:
     """Past its limit of recompiles Dynamo would run everything eagerly, so that is lifted."""
     with _torch.dynamo.recompiling_freely():
-        is_counted = _watcher.get() is None and (torch.is_grad_enabled() or budget != "auto")
-        if budget is None or budget == "min" or not is_counted:
+        is_counted = _watcher.get() is None and (torch.is_grad_enabled() or isinstance(budget, int))
+        if budget is None or not is_counted:
             yield
             return
         with setting(_watcher, watcher := _Watcher(budget)), watcher:
@@ -114,7 +148,7 @@ def around_compiled_call(budget: Budget | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def between_eager_code() -> Iterator[object]:
+def between_eager_code(given: Sequence[Any], written: Sequence[Any]) -> Iterator[object]:
     """For a compiled graph, which is planned and not watched. It yields its compiled call."""
     watcher = _watcher.get()
     if watcher is None or watcher.is_paused:
@@ -123,7 +157,26 @@ def between_eager_code() -> Iterator[object]:
     watcher.is_paused = True
     try:
         with _torch.tracing.without_mode(watcher):
-            watcher.close_stretch()
+            watcher.graph_starts(given, written)
             yield watcher.scope
     finally:
         watcher.is_paused = False
+
+
+def is_on_routed_rows(inputs: Iterable[Any]) -> bool:
+    """Whether a loop in eager code has picked the rows of one of these by their values."""
+    sizes = watcher.routed_sizes if (watcher := _watcher.get()) else set()
+    made = (each for each in plain_tensors(inputs) if not isinstance(each, nn.Parameter))
+    return any(each.ndim and each.size(0) in sizes for each in made)
+
+
+def _picks_by_value(op: Any, operands: Sequence[Tensor]) -> bool:
+    name = name_of_op(op)
+    return name == "nonzero" or (
+        name == "index" and any(n.dtype == torch.bool for n in operands[1:])
+    )
+
+
+def count_as_eager(results: Sequence[Any], given: Sequence[Any]) -> None:
+    if (watcher := _watcher.get()) is not None:
+        watcher.graph_returned(results, given)

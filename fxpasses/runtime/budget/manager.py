@@ -182,7 +182,7 @@ class BudgetManager:
             schedule = fitting or lowest(model.costs, known.retains)
             self.limit = aim if fitting else most
             choices = iter(schedule.choices)
-            if not sum(call.chain.prepare([next(choices) for _ in call.choices]) for call in calls):
+            if not sum(call.prepare([next(choices) for _ in call.choices]) for call in calls):
                 return model, schedule
 
     def _follow(self, model: StepModel, schedule: Schedule) -> None:
@@ -226,4 +226,9 @@ def manager_for(budget: Budget, device: torch.device) -> BudgetManager:
 def waiting_parameters() -> set[int]:
     """The ids of those that a graph of any step has read."""
     entries = (entry for manager in list(_every_manager) for entry in manager._entries)
-    return {key for entry in entries if entry.waits for key in entry.call.parameters}
+    return {
+        key
+        for entry in entries
+        if entry.waits or entry.call.is_eager
+        for key in entry.call.parameters
+    }

@@ -1,0 +1,163 @@
+"""Recording eager operators from a gather on, and finding what autograd has saved of them."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.fx.node import map_aggregate
+
+from ... import _torch, config
+from ...graph.nodes import reachable
+from ...graph.storage import storage_of
+from ...liveness.lifetimes import END
+from ...ops.dispatch import allocates, is_plain, written_tensors
+from ...ops.registry import PURE, STARTING_REPLAYS, name_of_op
+from .values import Holder, Layout, Recipe, TapedTensor, Value, save_through
+
+_SEEN = "fxpasses_seen"
+
+
+class Tape:
+    """For one compiled call. Each stretch of eager code between its graphs starts afresh."""
+
+    def __init__(self) -> None:
+        self._start = _torch.state.position_of()
+        self._values: dict[Any, Value] = {}  # By storage, as are the next two.
+        self._saved: set[Any] = set()
+        self._roots: dict[Any, weakref.WeakSet[Holder]] = defaultdict(weakref.WeakSet)
+
+    def before(
+        self, op: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]
+    ) -> Iterator[Holder]:
+        """Yields each saved tensor that is now found to be recomputable.
+
+        It is not for a view, since autograd makes those while it is still filling a node.
+        """
+        written = written_tensors(op, args, kwargs)
+        if self._values and torch.is_grad_enabled():
+            yield from self.saved_for(operands)
+        self.before_writing(written)
+
+    def before_writing(self, tensors: Iterable[Tensor]) -> None:
+        for storage in map(storage_of, tensors):
+            if (value := self._values.pop(storage, None)) is not None:
+                value.source = None
+            for root in self._roots.pop(storage, ()):
+                root.make_private()
+
+    def record(
+        self, op: Any, args: Any, kwargs: Any, operands: Sequence[Tensor], result: Any
+    ) -> None:
+        known = (self._values.get(storage_of(each)) for each in operands if self._values)
+        goes_on = name_of_op(op) in STARTING_REPLAYS.names or any(n and n.recipe for n in known)
+        # A kernel that no operator shows may fill what is made without gradients.
+        if not (goes_on and torch.is_grad_enabled() and _is_pure(op) and _is_usual(result)):
+            return
+        values: dict[Value | None, None] = {}
+
+        def taped(arg: Any) -> Any:
+            if not isinstance(arg, Tensor):
+                return arg
+            values[value := self._value_of(arg) if _is_usual(arg) else None] = None
+            return value and TapedTensor(value, Layout.of(arg))
+
+        call: Any = map_aggregate((args, kwargs), taped)
+        read = list(filter(None, values))
+        chain = {each: None for value in read for each in (*value.ancestors, value)}
+        is_exact = result.is_floating_point() and not written_tensors(op, args, kwargs)
+        if len(chain) < config.LONGEST_REPLAY and is_exact and None not in values:
+            recipe = Recipe(op, call[0], call[1], read)
+            self._values[storage_of(result)] = Value(result, recipe, list(chain))
+
+    def saved_for(self, tensors: Iterable[Tensor]) -> Iterator[Holder]:
+        """Among what the nodes behind these have saved, since the last look."""
+
+        def is_new(node: Any) -> bool:
+            is_own = node is not None and self._start <= _torch.state.position_of(node) < END
+            return is_own and _SEEN not in node.metadata
+
+        bases = (_torch.state.with_base(each)[-1] for each in tensors if self._values)
+        starts: list[Any] = [base.grad_fn for base in bases if is_new(base.grad_fn)]
+        nodes = reachable(starts, lambda node: filter(is_new, (n for n, _ in node.next_functions)))
+        slots = []
+        for node in sorted(nodes, key=_torch.state.position_of):
+            node.metadata[_SEEN], position = True, _torch.state.position_of(node)
+            if isinstance(node, BackwardCFunction):  # Its own kernels may have written unseen.
+                self._values = {k: n for k, n in self._values.items() if n.position > position}
+            slots += [(n, position) for n in _torch.state.saved_slots(node) if is_plain(n.data)]
+        self._saved.update(storage_of(slot.data) for slot, _ in slots)
+        for slot, position in slots:
+            if holder := self._holder_for(slot.data):
+                save_through(slot, holder)
+                holder.read_at = max(holder.read_at, position)
+                yield holder
+
+    def is_free(self, root: Holder) -> bool:
+        """Whether it would be alive without the tape."""
+        return root.value.parameter is not None or root.value.storage in self._saved
+
+    def stretch_ends(self) -> None:
+        self._values = {}
+
+    def call_ends(self) -> Iterator[Tensor]:
+        """Yields private copies of the roots that the caller could write to with no error."""
+        for storage, roots in self._roots.items():
+            for root in roots:
+                is_large_weight = (
+                    root.value.parameter and root.value.nbytes > config.NEGLIGIBLE_BYTES
+                )
+                if root.tensor is None or storage in self._saved or is_large_weight:
+                    continue
+                if _torch.state.holders_of(root.tensor) > len(roots):
+                    root.make_private()
+                    yield root.tensor
+
+    def _value_of(self, tensor: Tensor) -> Value:
+        """NumPy can write unseen to a storage that it has made fixed in size."""
+        found = self._values.get(storage := storage_of(tensor))
+        if found is None or (found.recipe and not tensor.untyped_storage().resizable()):
+            self._values[storage] = found = Value(tensor)
+        return found
+
+    def _holder_for(self, saved: Tensor) -> Holder | None:
+        value = self._value_of(saved) if storage_of(saved) in self._values else None
+        if value is None or value.recipe is None:
+            return None
+        if (holder := value.holder()) is not None:
+            return holder
+        chain = *value.ancestors, value
+        roots = [self._root(each) for each in chain if each.recipe is None]
+        if None in roots:
+            return None
+        holder = Holder(value, saved)
+        holder.roots, holder.chain = [*filter(None, roots)], [n for n in chain if n.recipe]
+        return holder
+
+    def _root(self, value: Value) -> Holder | None:
+        """FSDP frees a weight by emptying its storage."""
+        source = value.source() if value.source else None
+        if source is not None and source.untyped_storage().nbytes() == 0 < value.nbytes:
+            return None
+        if (holder := value.holder()) is not None:
+            return holder
+        if source is None or _torch.state.version_of(source) != value.version:
+            return None
+        self._roots[value.storage].add(holder := Holder(value, source))
+        return holder
+
+
+def _is_pure(op: Any) -> bool:
+    name = name_of_op(op)
+    is_known = allocates(op) and (op.namespace == "aten" or name in PURE.names)
+    return is_known and "empty" not in name and torch.Tag.nondeterministic_seeded not in op.tags
+
+
+def _is_usual(value: object) -> bool:
+    """Whether its storage and its layout tell all of it."""
+    return is_plain(value) and not (
+        value.is_conj() or value.is_neg() or value.is_inference() or value.is_meta
+    )
