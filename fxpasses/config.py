@@ -63,6 +63,8 @@ class DeviceConstants:
     # Saving one byte is worth passing over this many in one operator. Without such a price, equal
     # savings would tie, and backward could recompute a residual stream from its very start.
     bytes_recomputed_per_byte_saved: int = 256
+    # Even the last plan keeps a byte that spares passing over this many, as a norm's statistics do.
+    bytes_passed_per_byte_kept: int = 64
     # An operator that passes over a byte takes as long as this many multiplications in a matmul.
     multiplications_per_byte: int = 3
     # Fused attention is recomputed if all of it is at most this share of the multiplications.
@@ -113,6 +115,7 @@ GPU: DeviceConstants = DeviceConstants(
     multiplications_per_launch=1_000_000_000,
     multiplications_per_byte_spared=0,
     multiplications_per_byte=50,
+    bytes_passed_per_byte_kept=1024,  # Or LoRA's narrow results would stay, in every block.
     smallest_segment_bytes=32 * MIB,
     rows_of_a_mask_tile=1024,
     price_of_a_bias=2,
@@ -177,8 +180,6 @@ SMALL_BESIDE: int = 16
 MOST_CHANGES: int = 8
 # A wait costs one more pass over a tensor, so it has to take this share off the peak.
 LEAST_GAIN_OF_A_WAIT: float = 0.01
-# Even the last plan keeps a byte that spares passing over this many, as a norm's statistics do.
-BYTES_PASSED_PER_BYTE_KEPT: int = 64
 # Each plan between the first and the last may cost a compile, so they are few, and this share of
 # the whole range apart.
 MOST_PLANS_BETWEEN: int = 2

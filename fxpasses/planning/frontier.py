@@ -189,7 +189,7 @@ class Anchors:
         tied = {n for statistics in graph.ties.values() for n in statistics if kept}
         sizes = sizes_among(graph.forward.graph.nodes)
         prices = Prices(
-            config.BYTES_PASSED_PER_BYTE_KEPT,
+            constants_of(graph.forward.graph).bytes_passed_per_byte_kept,
             lambda node: bytes_of(node) if node not in tied and self._can_save(node) else None,
             lambda node: _time(node) and bytes_passed_over(node),
             *(recomputed_from, graph.ties),
