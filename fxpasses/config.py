@@ -204,6 +204,9 @@ PLANNED_LENGTH: int = 1024
 USUAL_OPTIMIZER_TENSORS: int = 2
 # Once a step takes this share of what is free, the allocator has to give freed blocks back.
 TIGHT_SHARE: float = 0.4
+# On a GPU it then splits no block above this share of the card, or this size if that is more.
+MOST_SPLIT_SHARE: float = 1 / 64
+LEAST_SPLIT_LIMIT_BYTES: int = 128 * MIB
 # On a CPU, tensors from this size up then bypass the heap.
 SMALLEST_MAPPED_BYTES: int = 256 * KIB
 # What CUDA itself takes of a card, beside PyTorch's allocator.

@@ -143,3 +143,9 @@ def in_custom_function() -> bool:
         torch.is_inference_mode_enabled(),
     )
     return not any(modes)
+
+
+def set_allocator_default(setting: str) -> None:
+    """For CUDA's allocator, unless it has been given any."""
+    if not torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]:
+        torch._C._accelerator_setAllocatorSettings(setting)

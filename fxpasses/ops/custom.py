@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from ..errors import FxPassesError
 from ..graph.values import example_sizes
 from .formulas import Arguments
 from .marks import assert_same, overload_of
-from .registry import CHEAP, MULTIPLICATIONS, PURE, SCRATCH, name_of_op
+from .registry import CHEAP, MULTIPLICATIONS, PURE, SCRATCH, Group, name_of_op
 
 Formula = Callable[[Arguments], int]
 
 # By `recompute`: the groups that the operator joins.
 GROUPS = {"never": (), "under_budget": (PURE,), "always": (PURE, CHEAP)}
+TABLES = MULTIPLICATIONS, SCRATCH
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,14 +29,15 @@ class Registration:
     recompute: str
     multiplications: Formula | None
     scratch_bytes: Formula | None
+    # What the registry knew of it before: its groups, and its formulas by their tables.
+    _groups: Sequence[Group] = field(repr=False)
+    _formulas: Sequence[Formula | None] = field(repr=False)
 
     def remove(self) -> None:
         """Withdraw the facts from graphs compiled from now on."""
         if registered.get(name := name_of_op(self.op)) is self:
-            for table in (registered, MULTIPLICATIONS, SCRATCH):
-                table.pop(name, None)
-            for group in GROUPS[self.recompute]:
-                group.names.remove(name)
+            del registered[name]
+            _set_facts(name, self._groups, self._formulas)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> None:
         """Call the operator twice. Raises `UnsafeRewriteError` if the results differ."""
@@ -58,25 +60,32 @@ def register_operator(
 
     A formula gets the call's arguments by name, and its "result", as tensors without data.
     """
-    facts = Registration(overload_of(op), recompute, multiplications, scratch_bytes)
-    name = name_of_op(facts.op)
+    name = name_of_op(op := overload_of(op))
     if "." not in name:
-        raise FxPassesError(f"{facts.op} is PyTorch's own; register a custom operator")
+        raise FxPassesError(f"{op} is PyTorch's own; register a custom operator")
     if recompute not in list(GROUPS):
         raise FxPassesError(f"recompute cannot be {recompute!r}; use {', '.join(GROUPS)}")
-    is_random = torch.Tag.nondeterministic_seeded in facts.op.tags
-    if GROUPS[recompute] and (is_random or _torch.operators.schema(facts.op).is_mutable):
-        raise FxPassesError(f"{facts.op} draws random numbers or writes, so it must run only once")
-    rules = [(MULTIPLICATIONS, multiplications), (SCRATCH, scratch_bytes)]
-    if not all(formula is None or callable(formula) for _, formula in rules):
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    if GROUPS[recompute] and (is_random or _torch.operators.schema(op).is_mutable):
+        raise FxPassesError(f"{op} draws random numbers or writes, so it must run only once")
+    given = multiplications, scratch_bytes
+    if not all(formula is None or callable(formula) for formula in given):
         raise FxPassesError("multiplications and scratch_bytes are functions of a call's arguments")
-    registered.get(name, facts).remove()
-    registered[name] = facts
-    for group in GROUPS[recompute]:
-        group.names.add(name)
-    for table, formula in rules:
-        table.update({name: functools.partial(_evaluated, name, formula)} if formula else {})
-    return facts
+    if name in registered:
+        registered[name].remove()
+    known = [group for group in (PURE, CHEAP) if name in group.names], [n.get(name) for n in TABLES]
+    registered[name] = Registration(op, recompute, *given, *known)
+    formulas = [formula and functools.partial(_evaluated, name, formula) for formula in given]
+    _set_facts(name, GROUPS[recompute], formulas)
+    return registered[name]
+
+
+def _set_facts(name: str, groups: Sequence[Group], formulas: Sequence[Any]) -> None:
+    for group in (PURE, CHEAP):
+        (group.names.add if group in groups else group.names.discard)(name)
+    for table, formula in zip(TABLES, formulas, strict=True):
+        table.pop(name, None)
+        table.update({name: formula} if formula else {})
 
 
 def _evaluated(name: str, formula: Formula, call: Arguments) -> int:

@@ -191,9 +191,8 @@ def _objection(call: AttentionCall, masks: _Masks) -> str | None:
     is_plain = all(type(n) is _torch.FakeTensor and tensor_of(n) is not None for n in tensors)
     if not is_plain or any(each.ndim != 4 or are_equal(each.numel(), 0) for each in tensors):
         return "its operands are no plain batches of heads"
-    is_whole = has_shape(call.node, query.shape) and has_shape(
-        call.value, [*key.shape[:3], value.size(3)]
-    )
+    is_whole = has_shape(call.node, [*query.shape[:3], value.size(3)])
+    is_whole &= has_shape(call.value, [*key.shape[:3], value.size(3)])
     lengths = zip(shape_of(call.mask)[-2:], (query.size(2), key.size(2)), strict=True)
     if not (
         is_whole

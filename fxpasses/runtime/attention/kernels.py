@@ -33,20 +33,22 @@ class Operands(NamedTuple):
 def lacks_kernel(query: Tensor, value: Tensor, dtype: torch.dtype) -> str | None:
     """Why no fused kernel would take these, if none would."""
     width, cuda = query.size(-1), torch.backends.cuda
-    if not (isinstance(width, int) and are_equal(width, value.size(-1))):
-        return "its heads have no one fixed width"
+    if not are_equal(width, value.size(-1)):
+        return "its values differ from its keys in width"
     if query.is_cpu:
         return None if cuda.flash_sdp_enabled() else "the fused kernel is turned off"
     if not (query.is_meta or (query.is_cuda and torch.version.cuda)):
         return "only a CPU's and CUDA's kernels are known"
     if not cuda.mem_efficient_sdp_enabled():
         return "the fused kernel is turned off"
-    is_native = query.is_meta or dtype != torch.bfloat16 or cuda_has_bfloat16(query.device)
-    is_known = is_native and dtype != torch.float64 and width <= WIDEST_HEAD
+    is_native = query.is_meta or dtype != torch.bfloat16 or _has_bfloat16(query.device)
+    is_known = (
+        is_native and dtype != torch.float64 and isinstance(width, int) and width <= WIDEST_HEAD
+    )
     return None if is_known and not width % WIDTH_STEP else "no fused kernel takes its heads"
 
 
-def cuda_has_bfloat16(device: torch.device) -> bool:
+def _has_bfloat16(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 

@@ -15,7 +15,7 @@ from ...config import constants_for
 from ...liveness.step_model import StepModel
 from ...planning.budget import format_bytes
 from ...planning.solver import fastest
-from .free_memory import free_bytes, release_freed, scattered_bytes
+from .free_memory import free_bytes, release_freed, scattered_bytes, stop_splitting_large_blocks
 
 log = logging.getLogger("fxpasses.auto")
 log.setLevel(logging.INFO)
@@ -64,6 +64,7 @@ class AutoBudget:
         sizes = first and (id(first.chain), first.sizes, len(stepped_optimizers))
         if self._is_tight and sizes and sizes != self._released_for:
             self._released_for = sizes
+            stop_splitting_large_blocks(self._device)
             release_freed(self._device)
 
     def backward_starts(self, model: StepModel, limit: int) -> None:

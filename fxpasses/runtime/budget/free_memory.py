@@ -1,6 +1,7 @@
 """How much more this process can allocate on a device."""
 
 import ctypes
+import functools
 import os
 import platform
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ... import config
+from ... import _torch, config
 from ...errors import FxPassesError
 
 M_MMAP_THRESHOLD = -3  # As in malloc.h.
@@ -55,6 +56,20 @@ def release_freed(device: torch.device) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, config.SMALLEST_MAPPED_BYTES)
         libc.malloc_trim(0)
+
+
+@functools.cache
+def stop_splitting_large_blocks(device: torch.device) -> None:
+    """A small tensor that outlives a block from which it was split keeps all of that reserved.
+
+    The user's own settings for the allocator stand.
+    """
+    if device.type == "cuda" and torch.cuda.get_allocator_backend() == "native":
+        total = (
+            torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.mem_get_info(device)[1]
+        )
+        largest = max(config.LEAST_SPLIT_LIMIT_BYTES, int(total * config.MOST_SPLIT_SHARE))
+        _torch.state.set_allocator_default(f"max_split_size_mb:{largest // config.MIB}")
 
 
 def _left_by_rlimits() -> Iterator[int]:

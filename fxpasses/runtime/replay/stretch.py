@@ -32,8 +32,10 @@ class ReplayableCall(EagerCall):
             value.read_at = max(value.read_at, holder.read_at + 1)
         if not holder.is_offered:
             holder.is_offered = True
-            for root in (costly := self._costly_roots(holder)):
-                root.credit += holder.value.nbytes / len(costly)
+            costly = self._costly_roots(holder)
+            total = max(1, sum(root.value.nbytes for root in costly))
+            for root in costly:
+                root.credit += holder.value.nbytes / total
             self._unpaid.append(weakref.ref(holder))
             self._settle()
 
@@ -71,7 +73,7 @@ class ReplayableCall(EagerCall):
     def _settle(self) -> None:
         unpaid, self._unpaid = _alive(self._unpaid), []
         for holder in unpaid:
-            is_paid = all(root.credit > root.value.nbytes for root in self._costly_roots(holder))
+            is_paid = all(root.credit > 1 for root in self._costly_roots(holder))
             (self._ready if is_paid else self._unpaid).append(weakref.ref(holder))
             for root in holder.roots if is_paid else ():
                 self.pinned.add(root.value.storage)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx.node import map_aggregate
+from torch.utils.weak import TensorWeakRef
 
 from ... import _torch, config
 from ...graph.nodes import reachable
@@ -63,6 +64,12 @@ class Tape:
             if not isinstance(arg, Tensor):
                 return arg
             values[value := self._value_of(arg) if _is_usual(arg) else None] = None
+            if (
+                value
+                and not arg.is_floating_point()
+                and value.nbytes * config.NARROWING <= result.nbytes
+            ):
+                value.source = lambda: arg  # Indices seldom outlive their gather by themselves.
             return value and TapedTensor(value, Layout.of(arg))
 
         call: Any = map_aggregate((args, kwargs), taped)
@@ -138,16 +145,13 @@ class Tape:
         return holder
 
     def _root(self, value: Value) -> Holder | None:
-        """FSDP frees a weight by emptying its storage."""
-        source = value.source() if value.source else None
-        if source is not None and source.untyped_storage().nbytes() == 0 < value.nbytes:
-            return None
-        if (holder := value.holder()) is not None:
-            return holder
-        if source is None or _torch.state.version_of(source) != value.version:
-            return None
-        self._roots[value.storage].add(holder := Holder(value, source))
-        return holder
+        if (holder := value.holder()) is None:
+            source = value.source() if value.source else None
+            if source is None or _torch.state.version_of(source) != value.version:
+                return None
+            self._roots[value.storage].add(holder := Holder(value, source))
+            value.source = TensorWeakRef(source)
+        return None if holder.is_changed else holder
 
 
 def _is_pure(op: Any) -> bool:

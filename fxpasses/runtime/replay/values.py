@@ -57,7 +57,7 @@ class Value:
         self.storage = storage_of(tensor)
         self.parameter = id(base) if isinstance(base, nn.Parameter) else None
         # With no recipe it can be read only while a tensor still has it.
-        self.source = None if recipe else TensorWeakRef(base)
+        self.source: Callable[[], Tensor | None] | None = None if recipe else TensorWeakRef(base)
         self.version = _torch.state.version_of(base)
         self.read_at = 0  # Past the position of the first node that has it recomputed.
         self.holder: Callable[[], Holder | None] = lambda: None
@@ -76,12 +76,16 @@ class Holder:
         self.roots: Sequence[Holder] = ()  # What it is recomputed from, by way of `chain`.
         self.chain: Sequence[Value] = ()
         self.read_at = 0  # The position of the first node of backward that reads it.
-        self.credit: float = 0  # As a root: its share of the bytes that are recomputed from it.
+        self.credit: float = 0  # As a root: the bytes that are recomputed from each of its own.
         self.is_private = self.is_offered = False
 
     @property
     def is_changed(self) -> bool:
-        return self.tensor is not None and _torch.state.version_of(self.tensor) != self._version
+        """FSDP frees a weight by emptying its storage."""
+        if self.tensor is None:
+            return False
+        is_emptied = self.tensor.untyped_storage().nbytes() == 0 < self.value.nbytes
+        return is_emptied or _torch.state.version_of(self.tensor) != self._version
 
     def make_private(self) -> None:
         """Before someone else can write to it."""
@@ -93,7 +97,7 @@ class Holder:
     def read(self) -> Tensor:
         if self.tensor is None:
             return self._replayed()
-        if self.is_changed or self.tensor.untyped_storage().nbytes() == 0 < self.value.nbytes:
+        if self.is_changed:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation: backward reads it to recompute eager code for memory_budget"
