@@ -110,7 +110,7 @@ def dequantizing_scratch(call: Arguments) -> int:
 
 def _unpacking_bytes(operand: torch.Tensor) -> int:
     """For each weight. Where a CPU has no kernel for it, it goes by way of indices and float32."""
-    return 16 if operand.is_cpu else 1
+    return 12 if operand.is_cpu else 1
 
 
 def int32_sums(call: Arguments) -> int:

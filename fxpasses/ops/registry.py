@@ -103,6 +103,8 @@ CONVOLUTIONS = Group(
 PRODUCTS = Group(
     "", MATMULS, _OTHER_MATMULS, GROUPED_GRADIENTS, CONVOLUTIONS, ATTENTION, _ATTENTION_BACKWARD
 )
+# Each calls graphs of its own, but is a step of a block, and not a block as a checkpoint is.
+ONE_OPERATOR = Group("flex_attention autograd_function_apply")
 # These read only as much as they return.
 GATHERS = Group("embedding index _unsafe_index gather")
 

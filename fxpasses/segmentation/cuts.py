@@ -14,7 +14,7 @@ from ..graph.nodes import bodies_of, constants_of
 from ..graph.segments import steps_of, told_sizes
 from ..graph.values import tensors_in
 from ..liveness.coarse_peak import CoarsePeak, made_by
-from ..ops.registry import NEVER_TILED, is_custom
+from ..ops.registry import NEVER_TILED, ONE_OPERATOR, is_custom
 from .crossings import Crossings
 from .structural_hash import repeat_hash
 
@@ -43,7 +43,7 @@ class CutChooser:
         numbers: dict[object, int] = {}
         keys = (repeat_hash(node, graph_module) for node in self._steps)
         self._calls = [numbers.setdefault(key, len(numbers)) for key in keys]
-        bodies = (bodies_of(node, graph_module) for node in self._steps)
+        bodies = (() if n in ONE_OPERATOR else bodies_of(n, graph_module) for n in self._steps)
         self._inner = [[n for body in found for n in steps_of(body.graph)] for found in bodies]
         self._model = CoarsePeak(self._steps)
         self._peak = max(self._model.live([]))

@@ -19,6 +19,7 @@ class Footprint(NamedTuple):
     amortizing: int
     # The most `temporaries` among the stretch's loops. Another loop gains nothing by taking less.
     most: float = 0
+    fixed: int = 0  # What a tile of any length takes beside those, as for a dequantized weight.
 
 
 def tile_length(footprint: Footprint, length: int, elements: int, device: torch.device) -> int:
@@ -45,7 +46,9 @@ def tile_bytes(footprint: Footprint, length: int, elements: int, device: torch.d
     """What a loop may take for its tiles. One place along the axis may exceed the allowance."""
     whole = footprint.temporaries * elements
     one = whole * tile_length(footprint, length, elements, device) / max(1, length)
-    return math.ceil(max(one, min(whole / 2, allowance(footprint, elements, device))))
+    return footprint.fixed + math.ceil(
+        max(one, min(whole / 2, allowance(footprint, elements, device)))
+    )
 
 
 def allowance(footprint: Footprint, elements: int, device: torch.device) -> float:

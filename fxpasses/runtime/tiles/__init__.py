@@ -69,7 +69,8 @@ def _fitted(
         taken = code_of(program)(longest, sizes, wholes, device)[1]
         if taken <= planned * (1 + config.MARGIN_OF_DRY_RUN) or loop.is_pinned or longest == 1:
             return longest, max(0, taken - planned)
-        longest = rounded_down(longest * planned // taken, device)
+        fixed = loop.footprint.fixed
+        longest = rounded_down(longest * (planned - fixed) // (taken - fixed), device)
 
 
 def _empty_results(inputs: Sequence[Tensor], sizes: Sequence[Any], *others: Any) -> list[Tensor]:

@@ -11,12 +11,18 @@ from ... import _torch
 from ...graph.builder import Builder
 from ...graph.meta import SENSITIVE
 from ...graph.nodes import parts_of, reads_only_metadata
-from ...graph.values import elements_of, shape_of, tensors_in, value_of
+from ...graph.values import bytes_of, elements_of, shape_of, tensors_in, value_of
 from ...liveness.estimate import estimate_forward
-from ...ops.registry import KERNEL_COPIES, MULTIPLICATIONS
+from ...ops.registry import (
+    GROUPED_MATMULS,
+    KERNEL_COPIES,
+    MULTIPLICATIONS,
+    QUANTIZED_MATMULS,
+    SCRATCH,
+)
 from ...planning.tiles.length import Footprint
 from ...planning.tiles.price import footprint_of
-from ...planning.tiles.stretch import Stretch
+from ...planning.tiles.stretch import Loop, Stretch
 from ...runtime.tiles import in_tiles
 from ...runtime.tiles.program import TileProgram
 from .body import Body
@@ -32,7 +38,8 @@ def outline(stretch: Stretch) -> list[Node]:
     finishes = [Results(body).finish for body in bodies]
     footprints = [footprint_of(body.loop, stretch, _temporaries(body)) for body in bodies]
     most = max((footprint.temporaries for footprint in footprints), default=0)
-    footprints = [footprint._replace(most=most) for footprint in footprints]
+    pairs = zip(footprints, stretch.loops, strict=True)
+    footprints = [own._replace(most=most, fixed=_fixed_bytes(loop)) for own, loop in pairs]
     if stretch.is_pinned:
         footprints = [Footprint(*map(max, zip(*footprints, strict=True)))] * len(bodies)
     calls, replacements = [], {}
@@ -57,6 +64,12 @@ def _temporaries(body: Body) -> float:
     peak = estimate_forward(graph, fuses=body.stretch.survey.fuses).peak
     peak += max(map(KERNEL_COPIES, graph.nodes))
     return round(max(peak / elements_of(seed), tensors_in([seed])[0].itemsize / 4), 2)
+
+
+def _fixed_bytes(loop: Loop) -> int:
+    weights = (SCRATCH(node) for node, _ in loop.computed if node in QUANTIZED_MATMULS)
+    sums = (bytes_of(node) for node, axis in loop.computed if node in GROUPED_MATMULS and not axis)
+    return max(weights, default=0) + sum(sums)
 
 
 def _call(body: Body, footprint: Footprint) -> Node:
