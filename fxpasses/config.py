@@ -195,6 +195,9 @@ LONGEST_GROUP: int = 8  # Of inputs in a row that are recomputed from one that i
 GRAIN: float = 1 / 256  # Partial schedules that hold within this share of each other count as one.
 MOST_CAPS: int = 12  # Searches, for a backward that retains the graph.
 POINTS_OF_A_CURVE: int = 8  # Searches, for a report's tradeoffs.
+MOST_CALLS_PLANNED_EACH: int = (
+    8  # Of graphs and eager code. Later ones are planned when room is out.
+)
 
 # --- `"auto"` and `prepare`
 

@@ -86,11 +86,14 @@ class StepModel:
             yield call, index, call.chain.options[index].frontier[choice.option], choice
 
     def needs_lean(self, schedule: Schedule, place: int) -> bool:
-        """Whether the segment's forward itself has to leave out what is dropped."""
+        """Whether the segment's forward itself has to leave out what is dropped.
+
+        Backward's peak gives it no room, since that may fall once more of the step is known.
+        """
         (call, index), option = self.places[place], schedule.choices[place].option
         beside = schedule.forward[place] - self.costs[place].options[option].forward
         has_lean = call.chain.options[index].frontier[option].lean_forward is not None
-        return has_lean and beside + call.sized.whole_forward[index] > schedule.peak
+        return has_lean and beside + call.sized.whole_forward[index] > max(schedule.forward)
 
     def timeline(self, schedule: Schedule) -> tuple[list[int], list[int]]:
         """The bytes over all of forward, and over all of backward."""

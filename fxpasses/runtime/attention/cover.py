@@ -80,7 +80,7 @@ def _summary(mask: Mask, rows: int, keys: int) -> _Rows:
         part = slice(first, min(rows, first + step))
         seen, plain = _seen(mask.tile(slice(None), slice(None), part, slice(0, keys)))
         found[0, :, part], found[1, :, part] = ((seen * n).amax(-1) for n in (falling, rising))
-        found[2, :, part] = plain.sum(-1, dtype=torch.int32)
+        found[2, :, part] = plain.int().sum(-1, dtype=torch.int32)
     is_solid = found[2] == (found[0] + found[1] - keys).clamp_min(0)
     if mask.program.steps[-1].dtype_name != "bool":
         # With every score lowered alike, a row sees all keys after all.

@@ -15,7 +15,7 @@ from ...planning.budget import Budget
 from ...scoped import setting
 from ..chain import size_listener
 from .auto import stepped_optimizers
-from .eager_code import between_eager_code, count_as_eager
+from .eager_code import between_eager_code, count_as_eager, is_watched
 from .manager import BudgetManager, OnPlan, manager_for, waiting_parameters
 from .segment_state import upcoming
 
@@ -36,7 +36,10 @@ class WithinBudget:
         if _torch.dynamo.is_ddp_bucket():  # DDP is trying it on fake tensors.
             return self.function(*args)
         manager = manager_for(self.budget, self.chain.device)
-        with between_eager_code(args, [args[i] for i in self.written]) as scope, manager.lock:
+        with (
+            between_eager_code(manager, args, [args[i] for i in self.written]) as scope,
+            manager.lock,
+        ):
             call = Call(self.chain, args)
             try:
                 results = self._run(call, args, manager, scope)
@@ -51,7 +54,9 @@ class WithinBudget:
         call.sizes = self.chain.symbols.before_told(call.sizes)
         if not (states := manager.admit(call, scope, self.on_plan)):
             return self.function(*args)
-        manager.plan(holds_outputs=self.holds_outputs)
+        # The end of the compiled call makes up for a plan that is left out.
+        if not (is_watched() and manager.claim(call, sum(call.sized.whole_forward))):
+            manager.plan(holds_outputs=self.holds_outputs)
 
         def on_sizes(segment: int, told: Sequence[int]) -> None:
             call.sizes = self.chain.symbols.once_told(call.sizes, segment, told)

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -39,6 +38,7 @@ class _Watcher(EagerMode):
         self.routed_sizes: set[int] = set()  # Of the rows that a loop has picked by their values.
         self._managers: set[BudgetManager] = set()
         self._planned_up_to: dict[torch.device, int] = {}
+        self._claimed: dict[torch.device, int] = {}
         self._over: tuple[str, torch.device] | None = None  # The line at which it did not fit.
 
     def call(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -72,7 +72,10 @@ class _Watcher(EagerMode):
         if over is not None:
             manager_for(self._budget, over[1]).plan()
 
-    def graph_starts(self, given: Sequence[Any], written: Sequence[Any]) -> None:
+    def graph_starts(
+        self, manager: BudgetManager, given: Sequence[Any], written: Sequence[Any]
+    ) -> None:
+        self._managers.add(manager)
         self._offer(self._tape.saved_for(plain_tensors(given)))
         self._tape.before_writing(plain_tensors(written))
         self._close_stretch()
@@ -82,6 +85,7 @@ class _Watcher(EagerMode):
         for tensor in new_tensors(results, plain_tensors(given)):
             if not tensor.is_meta:
                 self._call_on(tensor.device).count(tensor, (), running_source())
+                self._claimed[tensor.device] = self._calls[tensor.device].peak  # The graph has.
 
     def call_ends(self) -> None:
         """Its locals are gone, so what is still alive is what eager code's backward holds."""
@@ -90,8 +94,9 @@ class _Watcher(EagerMode):
         for copy in self._tape.call_ends():
             self._call_on(copy.device).count(copy, (), "a private copy to recompute from")
         self._close_stretch()
-        for manager in self._managers if self._budget != "min" else ():
-            if any(call.is_eager and call.has_backward for call in manager.waiting(self.scope)):
+        for manager in self._managers:
+            has_eager = any(n.is_eager and n.has_backward for n in manager.waiting(self.scope))
+            if manager.is_behind or (has_eager and self._budget != "min"):
                 manager.plan(may_hope=False)
 
     def _close_stretch(self) -> None:
@@ -109,16 +114,18 @@ class _Watcher(EagerMode):
     def _call_on(self, device: torch.device) -> ReplayableCall:
         if device not in self._calls:
             self._calls[device] = ReplayableCall(self._tape, is_dropping=self._budget == "min")
-            self._planned_up_to[device] = sys.maxsize if self._budget == "min" else 0
+            self._planned_up_to[device] = self._claimed[device] = 0
             self._managers.add(manager := manager_for(self._budget, device))
             manager.add_eager(self._calls[device], self.scope)
         return self._calls[device]
 
     def _make_room(self, device: torch.device, line: str) -> None:
-        call = self._calls[device]
+        call, manager = self._calls[device], manager_for(self._budget, device)
+        grown, self._claimed[device] = call.peak - self._claimed[device], call.peak
+        if manager.claim(call, grown) or self._budget == "min":
+            return
         if call.need <= self._planned_up_to[device] or self._over is not None:
             return
-        manager = manager_for(self._budget, device)
         if manager.bounds(manager.waiting(self.scope)):
             try:
                 schedule = manager.plan()
@@ -148,7 +155,9 @@ def around_compiled_call(budget: Budget | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def between_eager_code(given: Sequence[Any], written: Sequence[Any]) -> Iterator[object]:
+def between_eager_code(
+    manager: BudgetManager, given: Sequence[Any], written: Sequence[Any]
+) -> Iterator[object]:
     """For a compiled graph, which is planned and not watched. It yields its compiled call."""
     watcher = _watcher.get()
     if watcher is None or watcher.is_paused:
@@ -157,7 +166,7 @@ def between_eager_code(given: Sequence[Any], written: Sequence[Any]) -> Iterator
     watcher.is_paused = True
     try:
         with _torch.tracing.without_mode(watcher):
-            watcher.graph_starts(given, written)
+            watcher.graph_starts(manager, given, written)
             yield watcher.scope
     finally:
         watcher.is_paused = False
@@ -175,6 +184,10 @@ def _picks_by_value(op: Any, operands: Sequence[Tensor]) -> bool:
     return name == "nonzero" or (
         name == "index" and any(n.dtype == torch.bool for n in operands[1:])
     )
+
+
+def is_watched() -> bool:
+    return _watcher.get() is not None
 
 
 def count_as_eager(results: Sequence[Any], given: Sequence[Any]) -> None:

@@ -1,7 +1,7 @@
 """Holding a budget over a step, however many graphs it calls.
 
 No step is foreseen. Whenever more is known, all that waits for backward is planned anew, and
-earlier graphs drop what the new plan no longer keeps. That is before each graph runs, once a size
+earlier graphs drop what the new plan no longer keeps. That is before a graph runs, once a size
 that depends on data is known, when eager code needs room, and when a backward starts.
 """
 
@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from ... import _torch
+from ... import _torch, config
 from ...errors import MemoryBudgetError
 from ...liveness.calls import Call, ExpectedCall
-from ...liveness.lifetimes import allocated
+from ...liveness.lifetimes import END, allocated
 from ...liveness.simulator import simulate
 from ...liveness.step_model import Assumptions, StepModel
 from ...ops.dispatch import is_plain
@@ -63,6 +63,9 @@ class BudgetManager:
         self.lock = threading.RLock()
         self._entries: list[_Entry] = []
         self._planned_peak = 0
+        # How high forward may go with no new plan, and a bound on what is alive now.
+        self._ceiling = self._level = 0
+        self.is_behind = False  # Whether anything has run since the last plan, on a claim.
         self._backwards: set[int] = set()  # Those that have been planned for.
         self._retained = _Retained()
         _every_manager.add(self)
@@ -113,6 +116,17 @@ class BudgetManager:
             likely = Assumptions(holds_outputs, earlier_gradients=self._retained.nbytes())
             hopeful = [replace(likely, holds_outputs=False, is_hopeful=True)] if may_hope else []
             return self._plan(likely, *hopeful)
+
+    def claim(self, call: Call, nbytes: int) -> bool:
+        """Whether forward can take so many more bytes before it is planned again.
+
+        Planning takes longer with each call, so a step of many waits until it has to.
+        """
+        self._level += nbytes
+        fits = len(self._entries) > config.MOST_CALLS_PLANNED_EACH and self._level <= self._ceiling
+        if fits:
+            self.is_behind, call.planned_forward = True, [(self._level, 0)] * len(call.choices)
+        return fits
 
     def leave_room(self, nbytes: int) -> None:
         """For code that will run unwatched before backward. A guess refuses no step."""
@@ -195,7 +209,12 @@ class BudgetManager:
             elif choice != state.choice:
                 state.take(choice)
         model.adopt(schedule)
-        self._planned_peak = schedule.peak
+        self._planned_peak, self.is_behind = schedule.peak, False
+        self._ceiling = (
+            self.limit if isinstance(self.limit, int) else max(schedule.forward, default=0)
+        )
+        is_running = model.calls and model.calls[-1].ran == 0
+        self._level = max(schedule.forward[-1], schedule.backward[-1]) if is_running else END
         if self._auto:
             self._auto.planned(model, schedule.peak)
         self._announce(model)

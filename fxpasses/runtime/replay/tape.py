@@ -12,7 +12,6 @@ from torch.fx.node import map_aggregate
 from torch.utils.weak import TensorWeakRef
 
 from ... import _torch, config
-from ...graph.nodes import reachable
 from ...graph.storage import storage_of
 from ...liveness.lifetimes import END
 from ...ops.dispatch import allocates, is_plain, written_tensors
@@ -87,18 +86,27 @@ class Tape:
             is_own = node is not None and self._start <= _torch.state.position_of(node) < END
             return is_own and _SEEN not in node.metadata
 
-        bases = (_torch.state.with_base(each)[-1] for each in tensors if self._values)
-        starts: list[Any] = [base.grad_fn for base in bases if is_new(base.grad_fn)]
-        nodes = reachable(starts, lambda node: filter(is_new, (n for n, _ in node.next_functions)))
+        bases = (_torch.state.with_base(n)[-1] for n in tensors if self._values and n.requires_grad)
+        nodes: list[Any] = [base.grad_fn for base in bases]
+        found = []
+        for node in nodes:
+            if is_new(node):
+                node.metadata[_SEEN] = True
+                found.append((_torch.state.position_of(node), node))
+                nodes += [earlier for earlier, _ in node.next_functions]
         slots = []
-        for node in sorted(nodes, key=_torch.state.position_of):
-            node.metadata[_SEEN], position = True, _torch.state.position_of(node)
+        for position, node in found:
             if isinstance(node, BackwardCFunction):  # Its own kernels may have written unseen.
                 self._values = {k: n for k, n in self._values.items() if n.position > position}
-            slots += [(n, position) for n in _torch.state.saved_slots(node) if is_plain(n.data)]
-        self._saved.update(storage_of(slot.data) for slot, _ in slots)
-        for slot, position in slots:
-            if holder := self._holder_for(slot.data):
+            slots += [
+                (n, storage_of(n.data), position)
+                for n in _torch.state.saved_slots(node)
+                if is_plain(n.data)
+            ]
+        self._saved.update(storage for _, storage, _ in slots)
+        for slot, storage, position in slots:
+            value = self._values.get(storage)
+            if value and value.recipe and (holder := self._holder_for(slot.data)):
                 save_through(slot, holder)
                 holder.read_at = max(holder.read_at, position)
                 yield holder
@@ -131,8 +139,7 @@ class Tape:
         return found
 
     def _holder_for(self, saved: Tensor) -> Holder | None:
-        value = self._value_of(saved) if storage_of(saved) in self._values else None
-        if value is None or value.recipe is None:
+        if (value := self._value_of(saved)).recipe is None:
             return None
         if (holder := value.holder()) is not None:
             return holder

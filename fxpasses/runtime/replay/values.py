@@ -29,6 +29,8 @@ class Layout(NamedTuple):
         return Layout(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
     def over(self, memory: Tensor) -> Tensor:
+        if memory.dtype == self.dtype:
+            return memory.as_strided(self.shape, self.strides, self.offset)
         return memory.new_empty(0, dtype=self.dtype).set_(memory.untyped_storage(), *self[1:])
 
 
