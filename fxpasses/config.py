@@ -235,6 +235,8 @@ NARROWING: int = 4
 LEAST_BYTES_SPARED_BY_TILES: int = 64 * KIB
 # A loop over tiles is slower than its operators are whole, by this share of the segment's time.
 PRICE_OF_TILES: float = 0.03
+# Where attention is this share of a segment's multiplications, a tiled plan may keep its result.
+SHARE_OF_LONG_ATTENTION: float = 0.35
 # A tile takes at most this share of its loop's temporaries, and grows to that of the widest one.
 TILE_SHARE: float = 0.22
 # A stretch takes in the tensors that are up to so many times smaller than its widest. Each is

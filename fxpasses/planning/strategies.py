@@ -1,6 +1,6 @@
 """What a strategy is, and the pricing of the plans that strategies offer for a segment."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from torch.fx import GraphModule
@@ -24,8 +24,14 @@ from .split_graph import SplitGraph
 class Strategy:
     """A way to trade time for memory. To add one, subclass this and list it in `STRATEGIES`."""
 
+    def goes_on_from(
+        self, graph: SplitGraph, plans: Sequence[SegmentPlan]
+    ) -> Sequence[SegmentPlan]:
+        """Which of the plans so far get offers, which then come right after them."""
+        return plans[-1:]
+
     def offers(self, graph: SplitGraph, last: SegmentPlan) -> Iterable[tuple[str, SegmentPlan]]:
-        """Plans that go on from the leanest so far, each with a label. Forward may save more."""
+        """Plans that go on from that one, each with a label. Forward may save more."""
         raise NotImplementedError
 
     def forward(self, half: GraphModule, graph: SplitGraph, plan: SegmentPlan) -> GraphModule:
@@ -73,10 +79,12 @@ def options_of(graph: SplitGraph, strategies: Strategies) -> SegmentOptions:
     """The segment as it stands, and then each strategy's offers."""
     offers = [Option()]
     for name, strategy in strategies.items():
-        last = offers[-1]
-        for label, plan in strategy.offers(graph, last.plan):
-            applied = replace(plan, strategies=(*last.plan.strategies, name))
-            offers.append(Option(applied, (*last.labels, label)))
+        bases, earlier, offers = strategy.goes_on_from(graph, [n.plan for n in offers]), offers, []
+        for last in earlier:
+            offers.append(last)
+            for label, plan in strategy.offers(graph, last.plan) if last.plan in bases else ():
+                applied = replace(plan, strategies=(*last.plan.strategies, name))
+                offers.append(Option(applied, (*last.labels, label)))
     _save_ticket(graph)
     first = _estimate(graph, graph.forward, graph.backward)
     roots = [view_root(node) for node in graph.saved]

@@ -73,7 +73,7 @@ class Stack(nn.Module):
     [
         bitsandbytes("Linear4bit", quant_type="nf4", compute_dtype=torch.float32),
         slow(bitsandbytes("Linear8bitLt", has_fp16_weights=False)),
-        torchao_int8,
+        slow(torchao_int8),
         slow(torchao_nf4),
     ],
     ids=["bitsandbytes 4", "bitsandbytes 8", "torchao int8", "torchao nf4"],

@@ -29,6 +29,7 @@ class RepeatWithinBudget(Pass):
     1. Forward also saves anchors: the fewest bytes from which all the rest can be recomputed.
     2. Each option drops more of the rest, cheapest first. The last keeps the anchors alone.
     3. One more option runs the last one's large tensors in tiles, if its peak falls by that.
+       Where attention takes much of the time, so does one that keeps attention's result.
     4. A recomputed dropout gets the mask or the generator's state that it had. So every choice is
        forward's, and scores are recomputed only together with their maxima and log-sum-exps.
     5. A recomputed operator reads a private copy of an input that backward does not read anyway.

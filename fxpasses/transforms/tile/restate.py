@@ -16,7 +16,7 @@ from ...graph.values import are_equal, has_shape, shape_of, tensor_of, tensors_i
 from ...ops.axes.rules import dimensions_of
 from ...ops.heads import has_one_weight
 from ...ops.registry import GROUPED_GRADIENTS, op_name
-from .experts import grouped_gradient
+from .experts import gathered_before_product, grouped_gradient, unsorted_by_gather
 from .interpolation import gather_windows
 from .resize import copied_as
 
@@ -78,6 +78,8 @@ def _class_of_each_row(build: Builder, node: Node) -> Node | None:
 def _index(build: Builder, node: Node) -> Node | None:
     if masked := _rows_of_mask(build, node):
         return build.call(aten.index.Tensor, *masked)
+    if pushed := gathered_before_product(build, node):
+        return pushed
     column = _class_of_each_row(build, node)
     picked = column and build.call(aten.gather.default, node.args[0], 1, column)
     return picked and build.call(aten.squeeze.dim, picked, 1)
@@ -90,7 +92,7 @@ def _index_put(build: Builder, node: Node) -> Node | None:
         return build.reshape(put, build.lengths(shape))
     column = has_shape(call["values"], shape[:1]) and _class_of_each_row(build, node)
     if not column:
-        return gather_windows(build, node)
+        return unsorted_by_gather(build, node) or gather_windows(build, node)
     given = build.call(aten.unsqueeze.default, call["values"], 1)
     given = build.call(aten.add.Tensor, call["self"], given) if call["accumulate"] else given
     return build.call(aten.where.self, _is_at(build, column, 1, shape), given, call["self"])

@@ -1,15 +1,16 @@
 """Tiles as a plan that a budget may choose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch.fx import GraphModule
 
 from ... import config
 from ...graph.joint import is_tangent
 from ...graph.nodes import constants_of, inputs_of
+from ...graph.storage import with_views
 from ...graph.values import example_sizes, shape_of
 from ...liveness.segment_chain import Option
-from ...ops.registry import MULTIPLICATIONS
+from ...ops.registry import FUSED_ATTENTION, MULTIPLICATIONS
 from ...plan import SegmentPlan
 from ...planning.split_graph import SplitGraph
 from ...planning.strategies import Strategy
@@ -19,6 +20,18 @@ from .seeds import large_tensors
 
 class Tiling(Strategy):
     """For the stretches that have to be recomputed to run in tiles, such as a segment's MLP."""
+
+    def goes_on_from(
+        self, graph: SplitGraph, plans: Sequence[SegmentPlan]
+    ) -> Sequence[SegmentPlan]:
+        """At a long context also from the last that keeps attention's result, which costs most."""
+        nodes = graph.forward.graph.nodes
+        attention = [node for node in nodes if node in FUSED_ATTENTION]
+        total = sum(map(MULTIPLICATIONS, nodes))
+        if sum(map(MULTIPLICATIONS, attention)) <= config.SHARE_OF_LONG_ATTENTION * total:
+            return plans[-1:]
+        results = {n.name for each in attention for part in each.users for n in with_views(part)}
+        return [*[n for n in plans[1:-1] if results.isdisjoint(n.recomputed)][-1:], plans[-1]]
 
     def offers(self, graph: SplitGraph, last: SegmentPlan) -> Iterator[tuple[str, SegmentPlan]]:
         yield "tiled", last
