@@ -206,6 +206,10 @@ def chooses_attention_kernels(node: torch.fx.Node) -> bool:
     return getattr(node.target, "__name__", "") == "_sdpa_kernel"
 
 
+def starts_forward_ad(node: torch.fx.Node) -> bool:
+    return "enter_dual_level" in getattr(node.target, "__name__", "")
+
+
 def skip_frame(reason: str) -> None:
     """From a backend: have Dynamo run the function eagerly from now on."""
     raise load("SkipFrame")(reason)

@@ -30,7 +30,10 @@ def saved_by(grad_fn: Any) -> list[Any]:
 def saved_slots(grad_fn: Any) -> list[Any]:
     """The tensors that any autograd node has saved, as objects that take hooks and have none."""
     kind: Any = type(grad_fn)
-    found = (getattr(grad_fn, name) for name in _saved_names(kind))
+    try:
+        found = [getattr(grad_fn, name) for name in _saved_names(kind)]
+    except RuntimeError:  # Backward has run and freed them.
+        return []
     slots = (slot for each in found for slot in (each if isinstance(each, tuple) else [each]))
     return [slot for slot in slots if slot.unpack_hook is None and slot.data is not None]
 

@@ -6,8 +6,6 @@ import inspect
 import traceback
 from types import CodeType, FrameType
 
-from torch import nn
-
 from .describe import is_users
 
 
@@ -21,8 +19,10 @@ def is_running_a_loop() -> bool:
 def is_inside_a_modules_loop() -> bool:
     """Whether a loop in a module's `forward` has led here, as one over its layers does."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    looping = (n for n in frames if n.f_code.co_name == "forward" and _is_in_a_loop(n))
-    return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in looping)
+    methods = (
+        n for n in frames if (n.f_code.co_name, *n.f_code.co_varnames[:1]) == ("forward", "self")
+    )
+    return any(map(_is_in_a_loop, methods))
 
 
 def _is_in_a_loop(frame: FrameType) -> bool:

@@ -77,7 +77,9 @@ def refusal(model: StepModel, least: Schedule, budget: Budget, limit: int) -> Me
     ]
     lines += [f"{format_bytes(size):>12}  {text}" for text, size in shares_of_peak(model, least)]
     if any(size for call in model.calls for size, _ in list(call.alive.values())):
-        lines.append("No plan shrinks eager code. TORCH_LOGS=graph_breaks tells why it is eager.")
+        lines.append(
+            "Plans shrink little of eager code. TORCH_LOGS=graph_breaks tells why it is eager."
+        )
     if any(call.had_gradients for call in model.calls):
         lines.append("Gradients that exist are not counted. A step that makes them needs more.")
     rows = next((call.rows for call in model.calls if call.rows), 0)

@@ -140,6 +140,8 @@ class _Masks:
         steps = steps_of(graph)
         self._writes = {each: node for node in steps for each in written_storages([node])}
         self.chooses_kernels = any(map(_torch.dynamo.chooses_attention_kernels, steps))
+        kinds = _torch.dynamo.differentiates, _torch.dynamo.starts_forward_ad
+        self.has_derivatives = any(is_one(step) for is_one in kinds for step in steps)
         self.expression = functools.cache(lambda mask: MaskExpression(mask, self._writes))
         self.is_triangle = functools.cache(self._is_triangle)
         self._covered: dict[MaskExpression, tuple[Any, ...]] = {}
@@ -188,6 +190,10 @@ def _objection(call: AttentionCall, masks: _Masks) -> str | None:
         return "another kernel might draw another dropout"
     if masks.chooses_kernels:
         return "your code chooses attention's kernels"
+    if masks.has_derivatives:
+        return "the graph takes a derivative itself"
+    if not call.sinks and value_of(call.mask).dtype not in (torch.bool, value_of(call.node).dtype):
+        return "it has another dtype than the result"
     is_plain = all(type(n) is _torch.FakeTensor and tensor_of(n) is not None for n in tensors)
     if not is_plain or any(each.ndim != 4 or are_equal(each.numel(), 0) for each in tensors):
         return "its operands are no plain batches of heads"

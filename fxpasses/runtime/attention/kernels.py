@@ -96,7 +96,16 @@ def fused_backward(
     padded = sums.new_full((*sums.shape[:2], aligned(rows, EFFICIENT_ROWS)), math.inf)
     padded[..., :rows] = sums
     unread, wanted = query.new_empty((), dtype=torch.int64), [True, True, True, False]
-    settings = result, padded, unread, unread, 0.0, wanted, is_causal
+    # That kernel takes the result's layout for granted.
+    settings = (
+        result.transpose(1, 2).contiguous().transpose(1, 2),
+        padded,
+        unread,
+        unread,
+        0.0,
+        wanted,
+        is_causal,
+    )
     kernel = aten._scaled_dot_product_efficient_attention_backward
     first, *shared, _ = kernel(gradient, *_for_each_head(call), *settings, scale=scale)
     if query.size(1) == key.size(1):

@@ -6,19 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ... import _torch
 from ...errors import MemoryBudgetError
 from ...graph.describe import running_source
 from ...graph.frames import is_running_a_loop
-from ...ops.dispatch import EagerMode, new_tensors, plain_tensors
+from ...ops.dispatch import EagerMode, new_tensors, plain_tensors, written_tensors
 from ...ops.registry import name_of_op
 from ...planning.budget import Budget
 from ...scoped import setting
 from ..replay.stretch import ReplayableCall
 from ..replay.tape import Tape
-from ..replay.values import Holder
 from .manager import BudgetManager, manager_for
 from .result_sizes import bytes_of_results
 
@@ -35,13 +34,14 @@ class _Watcher(EagerMode):
         self._budget = budget
         self._calls: dict[torch.device, ReplayableCall] = {}  # Since the last graph.
         self._tape = Tape()
-        self.routed_sizes: set[int] = set()  # Of the rows that a loop has picked by their values.
+        self._routed: set[int] = set()  # The numbers of rows that loops have picked by value.
         self._managers: set[BudgetManager] = set()
         self._planned_up_to: dict[torch.device, int] = {}
         self._claimed: dict[torch.device, int] = {}
         self._over: tuple[str, torch.device] | None = None  # The line at which it did not fit.
 
     def call(self, op: Any, args: Any, kwargs: Any) -> Any:
+        # A view takes no memory, and autograd makes some while it is still filling a node.
         if self.is_paused or getattr(op, "is_view", False):
             return op(*args, **kwargs)
         if _torch.tracing.in_backward():  # The call runs a whole step, and that forward is over.
@@ -50,7 +50,7 @@ class _Watcher(EagerMode):
         line, operands = running_source(), plain_tensors((args, kwargs))
         if self._over is not None and self._over[0] != line:
             self.refuse_if_over()
-        self._offer(self._tape.before(op, args, kwargs, operands))
+        self._before(operands if torch.is_grad_enabled() else (), written_tensors(op, args, kwargs))
         expected = bytes_of_results(op, args, kwargs) if self._budget != "min" else {}
         for device, nbytes in expected.items():
             self._call_on(device).expect(nbytes)
@@ -58,7 +58,7 @@ class _Watcher(EagerMode):
         result = op(*args, **kwargs)
         self._tape.record(op, args, kwargs, operands, result)
         if _picks_by_value(op, operands) and is_running_a_loop():
-            self.routed_sizes.add(result.size(0))
+            self._routed.add(result.size(0))
         is_recorded = torch.is_grad_enabled() or _torch.state.in_custom_function()
         trained = [each for each in operands if each.requires_grad and is_recorded]
         for tensor in new_tensors(result, operands):
@@ -76,8 +76,7 @@ class _Watcher(EagerMode):
         self, manager: BudgetManager, given: Sequence[Any], written: Sequence[Any]
     ) -> None:
         self._managers.add(manager)
-        self._offer(self._tape.saved_for(plain_tensors(given)))
-        self._tape.before_writing(plain_tensors(written))
+        self._before(plain_tensors(given), plain_tensors(written))
         self._close_stretch()
 
     def graph_returned(self, results: Sequence[Any], given: Sequence[Any]) -> None:
@@ -91,8 +90,7 @@ class _Watcher(EagerMode):
         """Its locals are gone, so what is still alive is what eager code's backward holds."""
         for call in self._calls.values():
             call.ends()
-        for copy in self._tape.call_ends():
-            self._call_on(copy.device).count(copy, (), "a private copy to recompute from")
+        self._count_copies(self._tape.call_ends())
         self._close_stretch()
         for manager in self._managers:
             has_eager = any(n.is_eager and n.has_backward for n in manager.waiting(self.scope))
@@ -107,9 +105,19 @@ class _Watcher(EagerMode):
             call.ends()
         self._calls = {}
 
-    def _offer(self, holders: Iterable[Holder]) -> None:
-        for holder in holders:
+    def is_routed(self, tensor: Tensor) -> bool:
+        return self._tape.can_recompute(tensor) and any(
+            map(self._routed.__contains__, tensor.shape[:1])
+        )
+
+    def _before(self, read: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+        for holder in self._tape.saved_for(read):
             self._call_on(holder.device).add(holder)
+        self._count_copies(self._tape.before_writing(written))
+
+    def _count_copies(self, copies: Iterable[Tensor]) -> None:
+        for copy in copies:
+            self._call_on(copy.device).count(copy, (), "a private copy to recompute from")
 
     def _call_on(self, device: torch.device) -> ReplayableCall:
         if device not in self._calls:
@@ -172,11 +180,10 @@ def between_eager_code(
         watcher.is_paused = False
 
 
-def is_on_routed_rows(inputs: Iterable[Any]) -> bool:
+def is_on_routed_rows(inputs: Sequence[Any]) -> bool:
     """Whether a loop in eager code has picked the rows of one of these by their values."""
-    sizes = watcher.routed_sizes if (watcher := _watcher.get()) else set()
-    made = (each for each in plain_tensors(inputs) if not isinstance(each, nn.Parameter))
-    return any(each.ndim and each.size(0) in sizes for each in made)
+    watcher = _watcher.get()
+    return watcher is not None and any(map(watcher.is_routed, plain_tensors(inputs)))
 
 
 def _picks_by_value(op: Any, operands: Sequence[Tensor]) -> bool:

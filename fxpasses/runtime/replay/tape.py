@@ -30,30 +30,22 @@ class Tape:
         self._saved: set[Any] = set()
         self._roots: dict[Any, weakref.WeakSet[Holder]] = defaultdict(weakref.WeakSet)
 
-    def before(
-        self, op: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]
-    ) -> Iterator[Holder]:
-        """Yields each saved tensor that is now found to be recomputable.
-
-        It is not for a view, since autograd makes those while it is still filling a node.
-        """
-        written = written_tensors(op, args, kwargs)
-        if self._values and torch.is_grad_enabled():
-            yield from self.saved_for(operands)
-        self.before_writing(written)
-
-    def before_writing(self, tensors: Iterable[Tensor]) -> None:
+    def before_writing(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Yields the private copies that this takes."""
         for storage in map(storage_of, tensors):
             if (value := self._values.pop(storage, None)) is not None:
                 value.source = None
             for root in self._roots.pop(storage, ()):
-                root.make_private()
+                yield from root.made_private()
+
+    def can_recompute(self, tensor: Tensor) -> bool:
+        value = self._values.get(storage_of(tensor)) if self._values else None
+        return value is not None and value.recipe is not None
 
     def record(
         self, op: Any, args: Any, kwargs: Any, operands: Sequence[Tensor], result: Any
     ) -> None:
-        known = (self._values.get(storage_of(each)) for each in operands if self._values)
-        goes_on = name_of_op(op) in STARTING_REPLAYS.names or any(n and n.recipe for n in known)
+        goes_on = name_of_op(op) in STARTING_REPLAYS.names or any(map(self.can_recompute, operands))
         # A kernel that no operator shows may fill what is made without gradients.
         if not (goes_on and torch.is_grad_enabled() and _is_pure(op) and _is_usual(result)):
             return
@@ -80,7 +72,7 @@ class Tape:
             self._values[storage_of(result)] = Value(result, recipe, list(chain))
 
     def saved_for(self, tensors: Iterable[Tensor]) -> Iterator[Holder]:
-        """Among what the nodes behind these have saved, since the last look."""
+        """What is recomputable of all that the nodes behind these have saved, and is new."""
 
         def is_new(node: Any) -> bool:
             is_own = node is not None and self._start <= _torch.state.position_of(node) < END
@@ -128,8 +120,7 @@ class Tape:
                 if root.tensor is None or storage in self._saved or is_large_weight:
                     continue
                 if _torch.state.holders_of(root.tensor) > len(roots):
-                    root.make_private()
-                    yield root.tensor
+                    yield from root.made_private()
 
     def _value_of(self, tensor: Tensor) -> Value:
         """NumPy can write unseen to a storage that it has made fixed in size."""

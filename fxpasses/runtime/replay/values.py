@@ -1,7 +1,7 @@
 """The tensors of eager code, each with the operator that would compute it again."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -89,12 +89,13 @@ class Holder:
         is_emptied = self.tensor.untyped_storage().nbytes() == 0 < self.value.nbytes
         return is_emptied or _torch.state.version_of(self.tensor) != self._version
 
-    def make_private(self) -> None:
-        """Before someone else can write to it."""
+    def made_private(self) -> Iterator[Tensor]:
+        """Before someone else can write to it. It yields the copy, if it needs one."""
         if self.tensor is not None and not (self.is_private or self.is_changed):
             memory = self.tensor.untyped_storage().clone()
-            self._keep(self.tensor.new_empty(0).set_(memory))
+            self._keep(copy := self.tensor.new_empty(0).set_(memory))
             self.is_private = True
+            yield copy
 
     def read(self) -> Tensor:
         if self.tensor is None:
