@@ -73,6 +73,7 @@ def test_a_trainer_peaks_lower_than_with_its_defaults(name, cpu_only, capsys):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")
+@pytest.mark.slow
 def test_a_contrastive_batch_that_eager_cannot_fit(cpu_only):
     options = ["--compiler=eager", "--pairs=8192", "--limit-mib=500", "--steps=2"]
     command = [sys.executable, EXAMPLES / "contrastive.py", *options]

@@ -267,7 +267,7 @@ def test_it_holds_over_two_forwards_before_one_backward():
 @pytest.mark.needs_both_compilers
 def test_it_holds_at_other_sizes_with_no_recompile(compiler):
     model = Deep()
-    budget, _ = measured(model, model, rows(1024))
+    budget, _ = measured(model, model, rows(400))
     compiled = within(budget, model, compiler, dynamic=True)
     compiled(rows(512)).backward()
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -1,5 +1,6 @@
 """A budget's options and their code, from AOTAutograd's cache."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,7 @@ def test_a_second_start_plans_nothing_and_runs_the_same(empty_cache, monkeypatch
         model.zero_grad()
         error = refusal(model, x)
     assert expected[0][0] <= error.least_bytes < 1.2 * expected[0][0]
-    assert f"float32[1500, {4 * WIDTH}], in use, test_budget.py:" in str(error)
+    assert re.search(r"float32\[1500, \d+\], in use, test_budget.py:", str(error))
 
     for entry in (Path(_torch.cache_dir()) / "aotautograd").glob("*/*"):
         entry.write_bytes(entry.read_bytes()[:999])

@@ -253,9 +253,9 @@ def test_a_step_takes_less_than_one_mask_and_holds_its_budget(
     tile_from(monkeypatch, device, 2**21)
     monkeypatch.setattr(constants_for(torch.device(device)), "rows_of_a_mask_tile", 64)
     monkeypatch.setattr(config, "FEWEST_REPEATED_STEPS", 4)
-    model, args = Layers(attend), (torch.randn(1, 768, 16), documents([500, 268]))
+    model, args = Layers(attend), (torch.randn(1, 1024, 16), documents([700, 324]))
     ours, backend = compiled(model, compiler, "min", passes=None)
     assert_same_step(ours, model, args)
     peak = memory(lambda: ours(*args), device).peak
-    assert peak <= backend.report.peak_bytes_after < 768**2 * 4
+    assert peak <= backend.report.peak_bytes_after < 1024**2 * 4
     assert len(backend.report.graphs[0].plan.segments) >= 4

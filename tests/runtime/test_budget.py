@@ -13,6 +13,7 @@ from torch import nn
 
 import fxpasses
 from benchmarks.measure import memory, peak_of
+from fxpasses.config import constants_for
 from fxpasses.runtime.budget.result_sizes import bytes_of_results
 from fxpasses.transforms import STRATEGIES
 
@@ -27,6 +28,12 @@ from ..backend.test_budget import (  # noqa: F401 (a fixture)
     within,
 )
 from ..helpers import line_of
+
+
+@pytest.fixture(autouse=True)
+def few_tiles(monkeypatch, device):
+    """Hundreds would slow the profiler down."""
+    monkeypatch.setattr(constants_for(torch.device(device)), "usual_tile", 3)
 
 
 def test_a_size_that_depends_on_data_is_planned_when_it_is_known(compiler):

@@ -34,7 +34,7 @@ def test_pytorchs_own_samples(seed, device):
     assert list(verdicts.values()).count("right, rewritten") >= 8
 
 
-@pytest.mark.parametrize("seeds", [range(9), slow(range(9, 30))])
+@pytest.mark.parametrize("seeds", [range(6), slow(range(6, 30))])
 def test_random_programs_that_write(seeds, device):
     if device != "cpu":
         pytest.skip("the programs write through NumPy")

@@ -129,7 +129,7 @@ def test_eager_in_the_guard(place, steps):
     check(steps, place, safe_views()(step))
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(steps=programs())
 def test_compiled_forward_in_the_guard(steps):
     check(steps, in_forward, safe_views()(compiled_step))

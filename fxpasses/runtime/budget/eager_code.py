@@ -52,7 +52,7 @@ class _Watcher(EagerMode):
             self.refuse_if_over()
         self._before(operands if torch.is_grad_enabled() else (), written_tensors(op, args, kwargs))
         expected = bytes_of_results(op, args, kwargs) if self._budget != "min" else {}
-        for device, nbytes in expected.items():
+        for device, nbytes in (each for each in expected.items() if each[1]):
             self._call_on(device).expect(nbytes)
             self._make_room(device, line)
         result = op(*args, **kwargs)
@@ -62,7 +62,7 @@ class _Watcher(EagerMode):
         is_recorded = torch.is_grad_enabled() or _torch.state.in_custom_function()
         trained = [each for each in operands if each.requires_grad and is_recorded]
         for tensor in new_tensors(result, operands):
-            if not tensor.is_meta:
+            if tensor.numel() and not tensor.is_meta:
                 self._call_on(tensor.device).count(tensor, trained, line)
                 self._make_room(tensor.device, line)
         return result

@@ -63,6 +63,8 @@ def _temporaries(body: Body) -> float:
     graph, seed = body.finish(), body.stretch.seed
     peak = estimate_forward(graph, fuses=body.stretch.survey.fuses).peak
     peak += max(map(KERNEL_COPIES, graph.nodes))
+    # No dry run checks a body that is not compiled, in which a reshape or a scatter may copy.
+    peak += 0 if body.stretch.survey.fuses else bytes_of(seed)
     return round(max(peak / elements_of(seed), tensors_in([seed])[0].itemsize / 4), 2)
 
 

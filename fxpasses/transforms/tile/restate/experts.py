@@ -3,14 +3,14 @@
 import torch
 from torch.fx import Node, map_arg
 
-from ...graph.builder import Builder
-from ...graph.nodes import arguments, aten, in_postorder, maker_of
-from ...graph.storage import view_root
-from ...graph.values import are_equal, has_shape, shape_of, tensor_nodes, value_of
-from ...ops.registry import POINTWISE, RANDOM, RESHAPES, is_custom, op_name
-from ...ops.rounding import is_sensitive
-from ...runtime.tiles.products import grouped_mm
-from .resize import laid_out_as
+from ....graph.builder import Builder
+from ....graph.nodes import arguments, aten, in_postorder, maker_of
+from ....graph.storage import view_root
+from ....graph.values import are_equal, has_shape, shape_of, tensor_nodes, value_of
+from ....ops.registry import POINTWISE, RANDOM, RESHAPES, is_custom, op_name
+from ....ops.rounding import is_sensitive
+from ....runtime.tiles.products import grouped_mm
+from ..resize import laid_out_as
 
 
 def grouped_gradient(build: Builder, node: Node) -> Node:

@@ -3,15 +3,15 @@
 import torch
 from torch.fx import Node
 
-from ... import _torch, config
-from ...graph.builder import Builder, computed_on_host
-from ...graph.nodes import ancestors, arguments, aten
-from ...graph.storage import is_view
-from ...graph.values import has_shape, shape_of, value_of
-from ...ops.linear import is_zero
-from ...ops.registry import POINTWISE, op_name
-from ...planning.tiles.price import sum_dtype
-from .resize import laid_out_as
+from .... import _torch, config
+from ....graph.builder import Builder, computed_on_host
+from ....graph.nodes import ancestors, arguments, aten
+from ....graph.storage import is_view
+from ....graph.values import has_shape, shape_of, value_of
+from ....ops.linear import is_zero
+from ....ops.registry import POINTWISE, op_name
+from ....planning.tiles.price import sum_dtype
+from ..resize import laid_out_as
 
 
 def gather_windows(build: Builder, node: Node) -> Node | None:

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...graph.builder import Builder, erase_unused
-from ...graph.meta import MASK_INDICES
-from ...graph.nodes import arguments, aten, maker_of, parts_of, prims, reachable
-from ...graph.storage import is_view, readers_of, view_root
-from ...graph.values import are_equal, has_shape, shape_of, tensor_of, tensors_in, value_of
-from ...ops.axes.rules import dimensions_of
-from ...ops.heads import has_one_weight
-from ...ops.registry import GROUPED_GRADIENTS, op_name
+from ....graph.builder import Builder, erase_unused
+from ....graph.meta import MASK_INDICES
+from ....graph.nodes import arguments, aten, maker_of, parts_of, prims, reachable
+from ....graph.storage import is_view, readers_of, view_root
+from ....graph.values import are_equal, has_shape, shape_of, tensor_of, tensors_in, value_of
+from ....ops.axes.rules import dimensions_of
+from ....ops.heads import has_one_weight
+from ....ops.registry import GROUPED_GRADIENTS, op_name
+from ..resize import copied_as
 from .experts import gathered_before_product, grouped_gradient, unsorted_by_gather
 from .interpolation import gather_windows
-from .resize import copied_as
 
 
 def restate(nodes: Collection[Node], seed: Node) -> Node:
