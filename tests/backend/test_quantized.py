@@ -91,3 +91,17 @@ def test_it_peaks_below_checkpointing_and_holds_no_dequantized_weight(
     assert memory(lambda: ours(x), device).peak <= backend.report.peak_bytes_after < 0.7 * peer
     floats = (each for each in backend.report.graphs[-1].held_after if "float" in each.dtype)
     assert all(sorted(each.example_shape) != [WIDTH, 4 * WIDTH] for each in floats)
+
+
+def test_an_8_bit_matmul_is_recomputed_with_the_rounding_of_its_input(monkeypatch):
+    """A CPU's layer takes this way only in evaluation mode, and a GPU's always."""
+    monkeypatch.setattr(config, "FEWEST_REPEATED_STEPS", 4)
+    model = Stack(bitsandbytes("Linear8bitLt", has_fp16_weights=False)).eval()
+    x = torch.randn(2048, WIDTH, requires_grad=True)
+    backend = fxpasses.Backend(compiler="eager", memory_budget="min")
+    ours = torch.compile(model, backend=backend)
+    assert_same_step(ours, model, (x,))
+    loss = ours(x)
+    with torch.profiler.profile() as backward:
+        loss.backward()
+    assert any("int8_scaled_mm" in event.name for event in backward.events())

@@ -11,6 +11,8 @@ from benchmarks.measure import memory
 from fxpasses import config
 from fxpasses.config import constants_for
 from fxpasses.runtime.attention import loops
+from fxpasses.runtime.attention.cover import TileKind, cover
+from fxpasses.runtime.attention.mask import Mask, MaskProgram, MaskStep
 
 from ..helpers import assert_same_step, leaves, remarks, step, tile_from
 
@@ -259,3 +261,35 @@ def test_a_step_takes_less_than_one_mask_and_holds_its_budget(
     peak = memory(lambda: ours(*args), device).peak
     assert peak <= backend.report.peak_bytes_after < 1024**2 * 4
     assert len(backend.report.graphs[0].plan.segments) >= 4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_tiles_cover_each_row_once_and_tell_the_truth_about_any_mask(seed):
+    generator, program = (
+        random.Random(seed),
+        MaskProgram([[0, 1, 2, 3]], [MaskStep("to", ["0"], "bool")], 1),
+    )
+    for _ in range(60):
+        rows, keys = generator.randint(2, 40), generator.randint(2, 40)
+        mask = torch.zeros(2, 1, rows, keys, dtype=torch.bool)
+        for sample in mask[:, 0]:
+            start, stop, growth = 0, 0, 1
+            for row in sample:
+                if generator.random() < 0.15:
+                    start, growth = generator.randrange(keys), generator.randint(0, 1)
+                    stop = start + generator.choice([0, 0, 1, 5])
+                stop += growth
+                row[start:stop] = True
+                row[generator.randrange(keys)] ^= generator.random() < 0.03
+        rebuilt, counts = torch.zeros_like(mask), torch.zeros(2, rows)
+        for sample, *bounds, kind in cover(
+            Mask(program.text(), [mask], mask.device), rows, keys, 1
+        ):
+            place = slice(None) if sample < 0 else sample, 0, slice(*bounds[:2]), slice(*bounds[2:])
+            ones = torch.ones_like(mask[place])
+            rebuilt[place] = {TileKind.MASKED: mask[place], TileKind.CAUSAL: ones.tril()}.get(
+                kind, ones
+            )
+            counts[place[0], place[2]] += 1
+            assert kind != TileKind.CAUSAL or ones.size(-1) == ones.size(-2)
+        assert torch.equal(rebuilt, mask) and (counts == 1).all()
