@@ -58,7 +58,10 @@ def ask_backends_for_call_contexts() -> None:
         if context is None or not inspect.isfunction(compiled):  # A module's `forward` comes later.
             return compiled
 
+        retry = functools.cache(_retry_skipped_frames)
+
         def in_context(*args: Any, **kwargs: Any) -> Any:
+            retry()
             with context():
                 return compiled(*args, **kwargs)
 
@@ -69,6 +72,16 @@ def ask_backends_for_call_contexts() -> None:
         return run
 
     load("OptimizeContext").__call__ = compile_in_context
+
+
+def _retry_skipped_frames() -> None:
+    """Dynamo never again traces a function that it gave up on, as on a loop over checkpoints.
+
+    A budget replaces those checkpoints, and needs the whole loop in one graph.
+    """
+    for reference in list(load("traced_codes").seen):
+        if (code := reference()) is not None and not load("cache_entries")(code):
+            load("reset_code")(code)
 
 
 def recompiling_freely() -> contextlib.AbstractContextManager[None]:

@@ -98,6 +98,7 @@ SYMBOLS = {
     "sort_topologically": "torch._inductor.pattern_matcher:stable_topological_sort",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
+    "traced_codes": "torch._dynamo.convert_frame:input_codes",
     "tracing_in": "torch._guards:tracing",
     "triton_side_table": "torch._higher_order_ops.triton_kernel_wrap:kernel_side_table",
     "unimplemented": "torch._dynamo.exc:unimplemented",

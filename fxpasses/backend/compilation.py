@@ -13,6 +13,7 @@ from .. import _torch, config
 from ..config import Policy
 from ..errors import FxPassesError
 from ..graph.describe import running_at
+from ..graph.frames import is_inside_a_modules_loop
 from ..graph.nodes import inputs_of, outputs
 from ..graph.segments import Boundary, steps_of, uncut
 from ..graph.strides import is_forbidden
@@ -59,6 +60,8 @@ class Compilation:
     def run(self, graph_module: GraphModule, observer: Observer) -> Callable[..., Any]:
         """What is to run in place of Dynamo's graph, which this changes."""
         traced = Context("traced", self.compiler, policy=self._policy, settings=self.settings)
+        if self.budget is not None and _is_a_block(graph_module):
+            traced.boundary = Boundary(held_again=1)
         traced.least_peak = self._least_peak
         has_gradients = any(map(requires_grad, steps_of(graph_module.graph)))
         in_tiles(), grouped_mm()  # Cached code may call them, and then no joint pass has run.
@@ -67,7 +70,7 @@ class Compilation:
         except _RaisedByTracing as carrier:
             raise carrier.args[0] from None
         revised, written = (
-            replace(self, settings=traced.settings),
+            replace(self, settings=traced.settings, boundary=traced.boundary),
             written_inputs(graph_module.graph),
         )
         compiled, make_chain = revised._with_cuts(graph_module, traced.cuts, observer)
@@ -173,6 +176,12 @@ class Compilation:
             hooks = {"inner_compile": compile_half.__call__, "decompositions": decompositions}
             function = _torch.compile_fx(graph_module, self.inputs, config_patches=patches, **hooks)
         return Compiled(function, stages.seeds_read, stages.options or SegmentOptions())
+
+
+def _is_a_block(graph_module: GraphModule) -> bool:
+    """Whether eager code calls it for one layer after another, as it does after a graph break."""
+    is_short = len(steps_of(graph_module.graph)) <= config.MOST_STEPS_OF_A_BLOCK
+    return is_short and is_inside_a_modules_loop()
 
 
 @contextlib.contextmanager

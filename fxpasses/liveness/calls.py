@@ -80,7 +80,7 @@ class EagerCall(Call):
     def __init__(self) -> None:
         super().__init__(_empty_chain(), ())
         self.is_hooked = False  # What hooks let go of is seen to be freed.
-        self._held = self.peak = self._largest = 0
+        self._held = self._highest = self._expected = self._largest = 0
         self._in_function = self._before_function = 0  # The most that one has added, and to what.
         self._gradients: dict[Any, int] = {}
         self._finalizers: dict[Hashable, weakref.finalize] = {}
@@ -93,7 +93,7 @@ class EagerCall(Call):
 
     def expect(self, nbytes: int) -> None:
         """An operator is about to allocate so much."""
-        self.peak = max(self.peak, self._held + nbytes)
+        self._expected = nbytes
 
     def count(self, made: torch.Tensor, trained: Sequence[torch.Tensor], line: str) -> None:
         """`trained` are the operands that take a gradient."""
@@ -105,7 +105,7 @@ class EagerCall(Call):
         self._finalizers[key] = weakref.finalize(storage, self._free, key)
         self._finalizers[key].atexit = False
         self._held += size
-        self.peak = max(self.peak, self._held)
+        self._highest, self._expected = max(self._highest, self._held), 0
         if _torch.state.in_custom_function():
             self._in_function = max(self._in_function, self._held - self._before_function)
         else:
@@ -127,6 +127,14 @@ class EagerCall(Call):
     @property
     def has_backward(self) -> bool:
         return bool(self._largest)
+
+    @property
+    def peak(self) -> int:
+        return self.peak_without(0)
+
+    def peak_without(self, spared: int) -> int:
+        """If so many bytes were freed before the next operator runs."""
+        return max(self._highest, self._held - spared + self._expected)
 
     @property
     def need(self) -> int:
@@ -157,7 +165,7 @@ class ExpectedCall(EagerCall):
 
     def __init__(self, nbytes: int) -> None:
         super().__init__()
-        self.peak = self._in_function = nbytes
+        self._highest = self._in_function = nbytes
 
 
 @functools.cache

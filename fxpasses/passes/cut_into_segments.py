@@ -1,15 +1,12 @@
 """Cut a deep graph into segments, each an autograd node of its own."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from .. import _torch, config
-from ..config import Policy
-from ..graph.frames import is_inside_a_modules_loop
 from ..graph.nodes import examples_of, outputs
 from ..graph.segments import steps_of
 from ..graph.strides import is_forbidden
@@ -47,7 +44,10 @@ class CutIntoSegments(Pass):
         trains = any(map(requires_grad, results))
         if not (is_compiled and steps and (trains or context.policy.cuts_without_gradients)):
             return False
-        chooser = CutChooser(graph_module, _policy_for(steps, context.policy), self.remark)
+        # What crosses a cut in a block would be held for each of its calls.
+        as_it_is = replace(config.WITHOUT_BUDGET, waits_for_sizes=True)
+        policy = as_it_is if context.boundary.held_again else context.policy
+        chooser = CutChooser(graph_module, policy, self.remark)
         cuts, needed = chooser.cuts, chooser.after_told_sizes()
         if (cuts or needed) and (reason := _why_whole(graph_module, context)):
             first = steps[min(cuts + needed)]
@@ -87,13 +87,6 @@ class CutIntoSegments(Pass):
         reason = "no more cuts for the budget: what crosses them would raise the peak"
         self.remark(first, reason, applied=False)
         return usual
-
-
-def _policy_for(steps: Sequence[Node], policy: Policy) -> Policy:
-    """Where eager code calls one block after another, what crosses a cut is held for each."""
-    is_short = policy.trades_time and len(steps) <= config.MOST_STEPS_OF_A_BLOCK
-    is_block = is_short and is_inside_a_modules_loop()
-    return replace(config.WITHOUT_BUDGET, waits_for_sizes=True) if is_block else policy
 
 
 def _why_whole(graph_module: GraphModule, context: Context) -> str | None:

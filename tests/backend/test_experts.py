@@ -194,3 +194,20 @@ def test_a_step_of_the_optimizer_before_backward_raises(is_fused):
     optimizer.step()
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss.backward()
+
+
+def test_a_loop_that_dynamo_gave_up_on_under_another_backend_is_traced_again():
+    layers, breaks = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), [True]
+
+    def run(x):
+        for layer in layers:
+            x = layer(x).relu()
+            if breaks:
+                torch._dynamo.graph_break()
+        return x.sum()
+
+    torch.compile(run, backend="eager")(torch.randn(2, 4))
+    breaks.clear()
+    ours, backend = within("1GB", run)
+    ours(torch.randn(2, 4)).backward()
+    assert len(backend.report.graphs) == 1

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import fxpasses
 from benchmarks.measure import memory
@@ -172,11 +173,22 @@ def test_the_caller_may_overwrite_the_batch_before_backward():
     torch.testing.assert_close(torch.autograd.grad(loss, args[:3]), expected)
 
 
-def test_a_mask_from_an_input_stays_but_its_tiles_are_skipped(calls):
+@pytest.mark.parametrize("is_bias", [False, True])
+def test_a_mask_from_an_input_stays_but_its_tiles_are_skipped(is_bias, calls):
     given = packed(documents([17, 23], [30, 10]))
+    given = as_bias(given) if is_bias else given
     (remark,) = remarks(checked(attending(lambda _: given)), NAME, applied=False)
     assert "comes into the graph whole" in remark.reason
     assert calls and all(call.is_causal for call in calls)
+
+
+def test_the_caller_may_overwrite_a_whole_mask_before_backward(calls):
+    *heads, ids = operands(documents([37], [29, -8]))
+    expected = torch.autograd.grad(sdpa(*heads, mask := window(ids)).square().sum(), heads)
+    loss = compiled(lambda *args: sdpa(*args), dynamic=True)[0](*heads, mask).square().sum()
+    mask.zero_()
+    torch.testing.assert_close(torch.autograd.grad(loss, heads), expected)
+    assert calls
 
 
 def written(ids):
@@ -293,3 +305,11 @@ def test_tiles_cover_each_row_once_and_tell_the_truth_about_any_mask(seed):
             counts[place[0], place[2]] += 1
             assert kind != TileKind.CAUSAL or ones.size(-1) == ones.size(-2)
         assert torch.equal(rebuilt, mask) and (counts == 1).all()
+
+
+def test_inside_the_users_checkpoint(calls):
+    def attend(query, key, value, ids):
+        return checkpoint(sdpa, query, key, value, packed(ids), use_reentrant=False)
+
+    checked(attend)
+    assert calls

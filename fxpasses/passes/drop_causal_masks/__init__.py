@@ -31,7 +31,7 @@ from ...ops.registry import Group, is_pythons
 from ...runtime.attention import attention_operators
 from ...runtime.attention.cover import MaskTile, TileKind, cover
 from ...runtime.attention.kernels import lacks_kernel
-from ...runtime.attention.mask import Mask
+from ...runtime.attention.mask import Mask, MaskProgram
 from ..infra import Pass, context_of
 from .calls import (
     PARAMETERS,
@@ -94,7 +94,7 @@ class DropCausalMasks(Pass):
             return False
         for cause, reason in mask.whole.items():
             self._stays_whole(node, cause, reason)
-        if mask.whole and not _is_worth_covering(mask, value_of(node).device):
+        if mask.whole and not _can_cover(mask, call):
             return False
         if call.sinks is None and masks.is_triangle(mask):
             given = dict(zip(PARAMETERS, node.args, strict=False)) | node.kwargs
@@ -122,11 +122,11 @@ class DropCausalMasks(Pass):
 
     def _remake_mask(self, node: Node, masks: "_Masks") -> bool:
         found = masks_of_scores(node) if node.users else []
-        for mask in map(masks.expression, found):
-            if mask.whole:
-                raise WholeMask(*next(iter(mask.whole.items())))
-            build, device = Builder(node), value_of(node).device
-            given = mask.vectors, mask.program(), *_lengths(build, mask.mask), device
+        build, masked = Builder(node), list(map(masks.expression, found))
+        for cause, reason in (each for mask in masked for each in mask.whole.items()):
+            raise WholeMask(cause, reason)
+        for mask, lengths in [(mask, _lengths(build, mask.mask)) for mask in masked]:
+            given = mask.vectors, mask.program(), *lengths, value_of(node).device
             node.replace_input_with(mask.mask, build.call(attention_operators().whole_mask, *given))
             erase_unused(mask.mask)
             self.remark(node, "the mask is made again here, so that it is tiled with the scores")
@@ -163,11 +163,15 @@ class _Masks:
             table, copies = (build.call(operator.getitem, both, i) for i in (0, 1))
             places = itertools.count()
             vectors = [
-                node if node in mask.whole else build.call(operator.getitem, copies, next(places))
+                node
+                if node in mask.uncopied
+                else build.call(operator.getitem, copies, next(places))
                 for node in mask.vectors
             ]
             erase_unused(copies)
-            self._covered[mask] = table, vectors, program
+            dtypes = [value_of(node).dtype for node in mask.vectors]
+            packed = MaskProgram.parse(program).with_packed_matrices(dtypes)
+            self._covered[mask] = table, vectors, packed.text()
         return self._covered[mask]
 
     def _is_triangle(self, mask: MaskExpression) -> bool:
@@ -229,8 +233,13 @@ def _unrepeated(call: AttentionCall, masks: _Masks, build: Builder) -> list[Node
     ]
 
 
-def _is_worth_covering(mask: MaskExpression, device: torch.device) -> bool:
-    """For one that exists anyway, so that tiles can only save time and a bias."""
-    rows = shape_of(mask.mask)[-2]
+def _can_cover(mask: MaskExpression, call: AttentionCall) -> bool:
+    """For one that exists anyway, so that tiles can only save time and a bias.
+
+    Backward may read a matrix that has no copy only if eager mode's reads it too.
+    """
+    rows, device = shape_of(mask.mask)[-2], value_of(call.node).device
     is_long = not isinstance(rows, int) or rows > constants_for(device).rows_of_a_mask_tile
-    return is_long and all(value_of(node).device == device for node in mask.whole)
+    is_read = not call.sinks and storages_of(mask.uncopied) == storages_of([mask.mask])
+    is_here = all(value_of(node).device == device for node in mask.whole)
+    return is_long and is_here and (is_read or not mask.uncopied)

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from ...graph.nodes import reachable
 from ...graph.values import has_shape, shape_of, tensor_of, value_of
-from ...ops.registry import MATMULS, Group, op_name
+from ...ops.registry import MATMULS, PRODUCTS, Group, op_name
 from .expression import is_matrix
 
 SDPA = torch.nn.functional.scaled_dot_product_attention
@@ -139,18 +139,26 @@ def before_repeating(heads: Node) -> Node | None:
 
 
 def masks_of_scores(node: Node) -> list[Node]:
-    """The operands with which `node` masks the result of a batched matmul."""
-    if op_name(node) not in ("add", "masked_fill", "where") or tensor_of(node) is None:
+    """The operands with which `node` masks a batched matmul's result on its way to a softmax."""
+    if op_name(node) not in ("add", "masked_fill", "where") or not _is_of_heads(node):
         return []
 
-    def is_scores(operand: Node) -> bool:
-        def sources(each: Node) -> list[Node]:
-            return (
-                [] if each in MATMULS else [n for n in each.all_input_nodes if has_shape(n, shape)]
-            )
+    def sources(step: Node) -> list[Node]:
+        return [] if step in MATMULS else [n for n in step.all_input_nodes if has_shape(n, shape)]
 
-        return any(op_name(each) in ("matmul", "einsum") for each in reachable([operand], sources))
+    def is_scores(operand: Node) -> bool:
+        steps = reachable([operand], sources) if has_shape(operand, shape) else []
+        return any(op_name(step) in ("matmul", "einsum") for step in steps)
 
     shape, matrices = shape_of(node), list(filter(is_matrix, node.all_input_nodes))
-    others = [operand for operand in matrices if len(shape) == 4 and not is_scores(operand)]
-    return others if len(others) < len(matrices) else []
+    others = [operand for operand in matrices if not is_scores(operand)]
+    if len(others) == len(matrices):
+        return []
+    later = reachable(
+        [node], lambda step: (n for n in step.users if _is_of_heads(n) and n not in PRODUCTS)
+    )
+    return others if any(op_name(step) == "softmax" for step in later) else []
+
+
+def _is_of_heads(node: Node) -> bool:
+    return tensor_of(node) is not None and value_of(node).ndim == 4

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ... import _torch
@@ -66,6 +67,11 @@ class MaskExpression:
                 raise WholeMask(max(last), "it is written to")
             if requires_grad(node) or type(value_of(node)) is not _torch.FakeTensor:
                 raise WholeMask(node, "it takes a gradient, or is no plain tensor")
+
+    @property
+    def uncopied(self) -> list[Node]:
+        """The matrices that cannot be kept as bits."""
+        return [node for node in self.whole if value_of(node).dtype != torch.bool]
 
     def program(self) -> str:
         """A step that only changes the shape or the device is left out."""

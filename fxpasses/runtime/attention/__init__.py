@@ -18,7 +18,7 @@ from ...planning.tiles.price import sum_dtype
 from .cover import MaskTile, cover, rows_at_once
 from .kernels import is_readable
 from .loops import AS_KERNELS_WRITE, Attention, Pieces
-from .mask import KEYS_DIM, ROWS_DIM, Mask, MaskProgram
+from .mask import KEYS_DIM, ROWS_DIM, Mask, is_packed, pack_rows
 
 
 def _cover_mask(
@@ -26,13 +26,21 @@ def _cover_mask(
 ) -> tuple[Tensor, list[Tensor]]:
     """A table of the tiles on the host, and copies of the vectors, which may be the caller's.
 
-    A whole matrix is not copied. Backward reads the caller's, as it does under Inductor alone.
+    A boolean matrix is copied as bits. Any other is not copied, since eager mode saves it too.
     """
     table, copies = _empty_cover(vectors, program, rows, keys, width, device)
-    for copy, vector in zip(copies, _without_matrices(vectors, program), strict=True):
-        copy.copy_(vector)
+    mask, unwritten = Mask(program, [each.to(device) for each in vectors], device), iter(copies)
+    for given, shaped, dims in zip(vectors, mask.vectors, mask.program.vectors, strict=True):
+        if is_packed(dims, given.dtype):
+            step = rows_at_once(mask, rows, keys)[0]
+            for part, into in zip(
+                shaped.split(step, 2), next(unwritten).split(step, 2), strict=True
+            ):
+                pack_rows(part, into)
+        elif not {ROWS_DIM, KEYS_DIM} <= {*dims}:
+            next(unwritten).copy_(given)
     with _torch.without_autocast():
-        tiles = cover(Mask(program, [n.to(device) for n in vectors], device), rows, keys, width)
+        tiles = cover(mask, rows, keys, width)
     table[0], table[1 : 1 + len(tiles)] = len(tiles), table.new_tensor(tiles)
     return table, copies
 
@@ -40,17 +48,15 @@ def _cover_mask(
 def _empty_cover(
     vectors: Sequence[Tensor], program: str, rows: int, keys: int, width: int, device: torch.device
 ) -> tuple[Tensor, list[Tensor]]:
-    copies = [
-        torch.empty(each.shape, dtype=each.dtype, device=device)
-        for each in _without_matrices(vectors, program)
-    ]
-    shape = Mask(program, vectors, device).samples * rows + 1, len(MaskTile._fields)
-    return torch.empty(shape, dtype=torch.int32, device="cpu"), copies
-
-
-def _without_matrices(vectors: Sequence[Tensor], program: str) -> list[Tensor]:
-    pairs = zip(vectors, MaskProgram.parse(program).vectors, strict=True)
-    return [vector for vector, dims in pairs if not {ROWS_DIM, KEYS_DIM} <= {*dims}]
+    mask, copies = Mask(program, vectors, device), []
+    for given, shaped, dims in zip(vectors, mask.vectors, mask.program.vectors, strict=True):
+        if is_packed(dims, given.dtype):
+            shape = *shaped.shape[:3], (keys + 7) // 8
+            copies.append(torch.empty(shape, dtype=torch.uint8, device=device))
+        elif not {ROWS_DIM, KEYS_DIM} <= {*dims}:
+            copies.append(torch.empty(given.shape, dtype=given.dtype, device=device))
+    length = mask.samples * rows + 1
+    return torch.empty(length, len(MaskTile._fields), dtype=torch.int32, device="cpu"), copies
 
 
 def _attention(

@@ -28,6 +28,7 @@ POINTWISE_STEPS: dict[str, Callable[..., Tensor]] = {
 }
 TRIANGLES = ("tril", "triu")
 ROWS_DIM, KEYS_DIM = 2, 3  # A mask is [samples, heads, rows, keys], where the first two may be 1.
+BITS_DIM = 4  # In the place of the keys, for a matrix that has eight of them in each byte.
 
 
 class MaskStep(NamedTuple):
@@ -48,11 +49,27 @@ class MaskProgram(NamedTuple):
         # Inductor's C++ wrapper does not escape a string.
         return base64.b64encode(json.dumps(self).encode()).decode()
 
+    def with_packed_matrices(self, dtypes: Sequence[torch.dtype]) -> "MaskProgram":
+        """For vectors of these dtypes, among which the boolean matrices have been packed."""
+        pairs = list(zip(self.vectors, dtypes, strict=True))
+        count = sum(is_packed(*pair) for pair in pairs)
+        vectors = [
+            [*(dim if dim in dims else None for dim in (0, 1)), ROWS_DIM, BITS_DIM]
+            if is_packed(dims, dtype)
+            else dims
+            for dims, dtype in pairs
+        ]
+        return MaskProgram(vectors, self.steps, self.itemsize + 2 * count)
+
     @staticmethod
     @functools.cache
     def parse(text: str) -> "MaskProgram":
         vectors, steps, itemsize = json.loads(base64.b64decode(text))
         return MaskProgram(vectors, [MaskStep(*step) for step in steps], itemsize)
+
+
+def is_packed(dims: Sequence[int | None], dtype: torch.dtype) -> bool:
+    return ROWS_DIM in dims and KEYS_DIM in dims and dtype == torch.bool
 
 
 class Mask:
@@ -70,16 +87,23 @@ class Mask:
         }
 
     @functools.cached_property
-    def _vectors(self) -> list[Tensor]:
-        """One with no dimension stays so, since it is promoted as a number is."""
+    def vectors(self) -> list[Tensor]:
+        """In four dimensions. One with none stays so, since it is promoted as a number is."""
         return [
-            vector.reshape([sizes.get(dim, 1) for dim in range(4)]) if vector.ndim else vector
+            vector.reshape([sizes.get(dim, 1) for dim in range(4)])
+            if vector.ndim and BITS_DIM not in sizes
+            else vector
             for vector, sizes in zip(self._given, self._sizes, strict=True)
         ]
 
     def tile(self, samples: slice, heads: slice, rows: slice, keys: slice) -> Tensor:
         """`rows` and `keys` have a start and a stop."""
-        parts = (_part(vector, (samples, heads, rows, keys)) for vector in self._vectors)
+        parts = (
+            _unpacked(_part(vector, (samples, heads, rows)), keys)
+            if BITS_DIM in sizes
+            else _part(vector, (samples, heads, rows, keys))
+            for vector, sizes in zip(self.vectors, self._sizes, strict=True)
+        )
         values = {str(i): part for i, part in enumerate(parts)}
         shape = -1, -1, rows.stop - rows.start, keys.stop - keys.start
         for index, (name, given, dtype_name) in enumerate(self.program.steps):
@@ -92,7 +116,7 @@ class Mask:
                 result = getattr(args[0].expand(shape), name)(args[1] + rows.start - keys.start)
             else:
                 result = POINTWISE_STEPS[name](*args).to(dtype)
-            values[str(len(self._vectors) + index)] = result
+            values[str(len(self.vectors) + index)] = result
         return result[(None,) * (4 - result.ndim)].expand(shape)
 
     def bytes_of_a_row(self, samples: int, keys: int, beside: int) -> int:
@@ -106,3 +130,18 @@ class Mask:
 def _part(vector: Tensor, slices: Sequence[slice]) -> Tensor:
     pairs = zip(vector.shape, slices, strict=False)
     return vector[tuple(slice(None) if are_equal(size, 1) else part for size, part in pairs)]
+
+
+def pack_rows(matrix: Tensor, into: Tensor) -> None:
+    padded = torch.constant_pad_nd(matrix.view(torch.uint8), [0, -matrix.size(3) % 8])
+    into.copy_((padded.unflatten(3, (-1, 8)) * _bits(into.device)).sum(4, dtype=torch.uint8))
+
+
+def _unpacked(packed: Tensor, keys: slice) -> Tensor:
+    first, offset = divmod(keys.start, 8)
+    bits = packed[..., first : -(-keys.stop // 8), None] & _bits(packed.device)
+    return bits.flatten(3)[..., offset : offset + keys.stop - keys.start] != 0
+
+
+def _bits(device: torch.device) -> Tensor:
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)

@@ -42,7 +42,10 @@ class _Watcher(EagerMode):
 
     def call(self, op: Any, args: Any, kwargs: Any) -> Any:
         # A view takes no memory, and autograd makes some while it is still filling a node.
-        if self.is_paused or getattr(op, "is_view", False):
+        # In inference mode, though, `reshape` and the like come here whole, and may copy.
+        if self.is_paused or (
+            getattr(op, "is_view", False) and not torch.is_inference_mode_enabled()
+        ):
             return op(*args, **kwargs)
         if _torch.tracing.in_backward():  # The call runs a whole step, and that forward is over.
             self.scope, self._calls, self._tape = object(), {}, Tape()
@@ -106,9 +109,7 @@ class _Watcher(EagerMode):
         self._calls = {}
 
     def is_routed(self, tensor: Tensor) -> bool:
-        return self._tape.can_recompute(tensor) and any(
-            map(self._routed.__contains__, tensor.shape[:1])
-        )
+        return self._tape.can_recompute(tensor) and not self._routed.isdisjoint(tensor.shape[:1])
 
     def _before(self, read: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         for holder in self._tape.saved_for(read):
@@ -143,7 +144,7 @@ class _Watcher(EagerMode):
                 self._over = line, device
             else:
                 room = int(manager.limit) - max(schedule.forward[-1], schedule.backward[-1])
-                self._planned_up_to[device] = call.need + room
+                self._planned_up_to[device], self._claimed[device] = call.need + room, call.peak
 
 
 _watcher = contextvars.ContextVar[_Watcher | None]("fxpasses_eager_code", default=None)

@@ -60,7 +60,7 @@ class ReplayableCall(EagerCall):
             return Sized((costs,), *others)  # type: ignore[arg-type]
         backward = kept.backward - spared + self._most_replayed
         # Much of it is cheap, so it goes before what a graph saves, and only if something has to.
-        dropped = Cost(max(0, kept.held - spared), kept.forward, backward, 1)
+        dropped = Cost(max(0, kept.held - spared), self.peak_without(spared), backward, 1)
         return Sized((SegmentCosts((kept, dropped)),), *others)  # type: ignore[arg-type]
 
     @property

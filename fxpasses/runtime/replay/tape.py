@@ -35,7 +35,8 @@ class Tape:
         for storage in map(storage_of, tensors):
             if (value := self._values.pop(storage, None)) is not None:
                 value.source = None
-            for root in self._roots.pop(storage, ()):
+            # What FSDP writes to a weight is that weight again, into memory that has lost it.
+            for root in (n for n in self._roots.pop(storage, ()) if n.value.parameter is None):
                 yield from root.made_private()
 
     def can_recompute(self, tensor: Tensor) -> bool:
