@@ -79,9 +79,10 @@ def _retry_skipped_frames() -> None:
 
     A budget replaces those checkpoints, and needs the whole loop in one graph.
     """
-    for reference in list(load("traced_codes").seen):
-        if (code := reference()) is not None and not load("cache_entries")(code):
-            load("reset_code")(code)
+    default = load("FrameAction").DEFAULT
+    for code in (reference() for reference in list(load("traced_codes").seen)):
+        if code is not None:
+            load("set_frame_strategy")(code, load("FrameExecStrategy")(default, default))
 
 
 def recompiling_freely() -> contextlib.AbstractContextManager[None]:
