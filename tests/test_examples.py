@@ -83,6 +83,7 @@ def test_a_contrastive_batch_that_eager_cannot_fit(cpu_only):
     assert last < first
 
 
+@pytest.mark.slow
 def test_optimizer_in_backward(cpu_only, capsys):
     lines = output_of("optimizer_in_backward.py", capsys, "--compiler", "eager").splitlines()
     (gradients,), eager, ours = ([*map(float, re.findall(r"\d+\.\d+", n))] for n in lines[-3:])

@@ -28,6 +28,7 @@ def folder(tmp_path, device):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_it_counts_what_stays_and_reaches_further_than_checkpointing(folder, capsys):
     assert main(["fit", str(folder), "--card", "24 gb", "--tokens", "8k"]) == 0
     output = capsys.readouterr().out

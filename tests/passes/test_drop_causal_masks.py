@@ -15,7 +15,7 @@ from fxpasses.runtime.attention import loops
 from fxpasses.runtime.attention.cover import TileKind, cover
 from fxpasses.runtime.attention.mask import Mask, MaskProgram, MaskStep
 
-from ..helpers import assert_same_step, leaves, remarks, step, tile_from
+from ..helpers import assert_same_step, leaves, remarks, slow, step, tile_from
 
 NAME, LENGTH = "DropCausalMasks", 40
 sdpa = F.scaled_dot_product_attention
@@ -104,7 +104,7 @@ def checked(function, args=None, **options):
     return backend.report
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("name", [n if i % 2 == 0 else slow(n) for i, n in enumerate(MASKS)])
 def test_no_mask_is_saved_and_any_batch_is_right_with_one_compile(name):
     function, generator = attending(MASKS[name], scale=0.5), random.Random(0)
     ours, backend = compiled(function, dynamic=True)

@@ -134,6 +134,7 @@ def test_a_containers_limit_is_shared_by_its_ranks(
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+@pytest.mark.slow
 def test_a_loop_that_runs_out_under_a_limit_trains_within_it():
     script = Path(__file__).with_name("under_a_limit.py")
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)

@@ -14,6 +14,7 @@ REWRITTEN = ["nn.Conv3d", "nn.ConvTranspose1d", "nn.MaxPool2d", "nn.AvgPool3d", 
 REWRITTEN += ["abs", "topk", "clamp", "nn.functional.max_pool3d", "nn.functional.dropout"]
 
 
+@pytest.mark.slow
 def test_a_view_after_each_operator(device):
     if device != "cpu":
         pytest.skip("the sweep samples on the CPU")

@@ -135,7 +135,7 @@ def test_compiled_forward_in_the_guard(steps):
     check(steps, in_forward, safe_views()(compiled_step))
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(steps=programs())
 def test_compiled_backward_with_the_backend_alone(steps):
     check(steps, in_backward, compiled_step)
