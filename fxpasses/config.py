@@ -103,6 +103,10 @@ class DeviceConstants:
     # Whether allocating is nearly free, so that reusing a buffer gains no time.
     caches_allocations: bool = False
 
+    @property
+    def usual_tile_bytes(self) -> float:
+        return self.smallest_tiled_bytes * self.usual_tile
+
 
 CPU: DeviceConstants = DeviceConstants()
 GPU: DeviceConstants = DeviceConstants(

@@ -69,10 +69,9 @@ class Compilation:
             graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
         except _RaisedByTracing as carrier:
             raise carrier.args[0] from None
-        revised, written = (
-            replace(self, settings=traced.settings, boundary=traced.boundary),
-            written_inputs(graph_module.graph),
-        )
+        revised = replace(self, settings=traced.settings, boundary=traced.boundary)
+        # Compiling changes the graph, so this comes first.
+        written = [] if self.budget is None else written_inputs(graph_module.graph)
         compiled, make_chain = revised._with_cuts(graph_module, traced.cuts, observer)
         if self.budget is not None:
             chain, is_last = make_chain(), _torch.dynamo.graph_break_stack(graph_module) is None

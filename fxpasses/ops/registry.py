@@ -135,11 +135,11 @@ KERNEL_COPIES = Table(
 
 # --- Recomputing
 
-# Beyond the pointwise ones and those on the list of PyTorch's partitioner. Each only moves memory.
 _DEQUANTIZERS = Group(
     """bitsandbytes.dequantize_4bit bitsandbytes.dequantize_blockwise
     bitsandbytes.int8_vectorwise_dequant bitsandbytes.int8_mm_dequant"""
 )
+# Beyond the pointwise ones and those on the list of PyTorch's partitioner. Each only moves memory.
 CHEAP = Group(
     "cat constant_pad_nd embedding _unsafe_index slice_scatter select_scatter repeat avg_pool2d",
     _DEQUANTIZERS,

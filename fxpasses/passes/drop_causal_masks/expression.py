@@ -20,6 +20,7 @@ from ...runtime.attention.mask import (
     TRIANGLES,
     MaskProgram,
     MaskStep,
+    has_rows_and_keys,
 )
 
 Dims = tuple[int | None, ...]  # For each dimension of a tensor, the mask's that it stands for.
@@ -96,7 +97,7 @@ class MaskExpression:
     def _call_at(self, place: Place) -> tuple[str, list[Any]] | None:
         node, dims = place
         try:
-            return self._call(node, dims) if ROWS_DIM in dims and KEYS_DIM in dims else None
+            return self._call(node, dims) if has_rows_and_keys(dims) else None
         except WholeMask as whole:
             self.whole[node] = whole.args[1]
             return None

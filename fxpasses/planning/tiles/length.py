@@ -54,7 +54,7 @@ def tile_bytes(footprint: Footprint, length: int, elements: int, device: torch.d
 def allowance(footprint: Footprint, elements: int, device: torch.device) -> float:
     """The bytes that a tile is meant to take."""
     constants = constants_for(device)
-    usual = constants.smallest_tiled_bytes * constants.usual_tile
+    usual = constants.usual_tile_bytes
     return max(
         constants.smallest_tiled_bytes * constants.least_tile,
         min(usual, config.TILE_SHARE * elements * max(footprint.temporaries, footprint.most)),

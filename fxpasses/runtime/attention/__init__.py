@@ -18,7 +18,7 @@ from ...planning.tiles.price import sum_dtype
 from .cover import MaskTile, cover, rows_at_once
 from .kernels import is_readable
 from .loops import AS_KERNELS_WRITE, Attention, Pieces
-from .mask import KEYS_DIM, ROWS_DIM, Mask, is_packed, pack_rows
+from .mask import Mask, has_rows_and_keys, is_packed, pack_rows
 
 
 def _cover_mask(
@@ -37,7 +37,7 @@ def _cover_mask(
                 shaped.split(step, 2), next(unwritten).split(step, 2), strict=True
             ):
                 pack_rows(part, into)
-        elif not {ROWS_DIM, KEYS_DIM} <= {*dims}:
+        elif not has_rows_and_keys(dims):
             next(unwritten).copy_(given)
     with _torch.without_autocast():
         tiles = cover(mask, rows, keys, width)
@@ -53,7 +53,7 @@ def _empty_cover(
         if is_packed(dims, given.dtype):
             shape = *shaped.shape[:3], (keys + 7) // 8
             copies.append(torch.empty(shape, dtype=torch.uint8, device=device))
-        elif not {ROWS_DIM, KEYS_DIM} <= {*dims}:
+        elif not has_rows_and_keys(dims):
             copies.append(torch.empty(given.shape, dtype=given.dtype, device=device))
     length = mask.samples * rows + 1
     return torch.empty(length, len(MaskTile._fields), dtype=torch.int32, device="cpu"), copies

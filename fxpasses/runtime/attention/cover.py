@@ -64,9 +64,7 @@ def rows_at_once(mask: Mask, rows: int, keys: int) -> tuple[int, int]:
     """Those that `cover` looks at, and the bytes that it then takes."""
     nbytes = mask.bytes_of_a_row(sys.maxsize, keys, torch.int32.itemsize + 3)
     constants = constants_for(mask.device)
-    allowed = (
-        constants.smallest_tiled_bytes * constants.usual_tile * config.SHARE_OF_AN_ATTENTION_CALL
-    )
+    allowed = constants.usual_tile_bytes * config.SHARE_OF_AN_ATTENTION_CALL
     count = max(1, min(rows, int(allowed // max(1, nbytes))))
     return count, count * nbytes
 

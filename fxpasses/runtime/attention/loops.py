@@ -43,7 +43,7 @@ class Pieces:
         length, itemsize = aligned(max(rows, keys), config.ROWS_OF_A_KERNEL), query.itemsize
         lane = _tensors_of_a_lane(query, self._shared, is_backward) * length * width * itemsize
         lane += 4 * self._shared * length * max(4, itemsize)  # Statistics of rows.
-        usual = constants.smallest_tiled_bytes * constants.usual_tile
+        usual = constants.usual_tile_bytes
         allowed = int(max(config.SHARE_OF_AN_ATTENTION_CALL * usual, nbytes(query)))
         # A CPU's backward gives each thread a lane.
         fewest = torch.get_num_threads() if query.is_cpu else 1

@@ -68,8 +68,12 @@ class MaskProgram(NamedTuple):
         return MaskProgram(vectors, [MaskStep(*step) for step in steps], itemsize)
 
 
+def has_rows_and_keys(dims: Sequence[int | None]) -> bool:
+    return ROWS_DIM in dims and KEYS_DIM in dims
+
+
 def is_packed(dims: Sequence[int | None], dtype: torch.dtype) -> bool:
-    return ROWS_DIM in dims and KEYS_DIM in dims and dtype == torch.bool
+    return has_rows_and_keys(dims) and dtype == torch.bool
 
 
 class Mask:

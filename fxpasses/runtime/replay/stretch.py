@@ -25,7 +25,7 @@ class ReplayableCall(EagerCall):
 
     def add(self, holder: Holder) -> None:
         """Each time that a node is found to have saved it."""
-        for value in holder.chain:
+        for value in (n for n in (*holder.value.ancestors, holder.value) if n.recipe):
             for position in range(value.read_at or value.position - 1, holder.read_at + 1):
                 self._replayed[position] += value.nbytes
                 self._most_replayed = max(self._most_replayed, self._replayed[position])

@@ -135,12 +135,11 @@ class Tape:
             return None
         if (holder := value.holder()) is not None:
             return holder
-        chain = *value.ancestors, value
-        roots = [self._root(each) for each in chain if each.recipe is None]
+        roots = [self._root(each) for each in value.ancestors if each.recipe is None]
         if None in roots:
             return None
         holder = Holder(value, saved)
-        holder.roots, holder.chain = [*filter(None, roots)], [n for n in chain if n.recipe]
+        holder.roots = list(filter(None, roots))
         return holder
 
     def _root(self, value: Value) -> Holder | None:

@@ -75,8 +75,7 @@ class Holder:
         self.value, value.holder = value, weakref.ref(self)
         self.tensor: Tensor | None = _torch.state.alias_of(tensor)
         self.device, self._version = tensor.device, _torch.state.version_of(tensor)
-        self.roots: Sequence[Holder] = ()  # What it is recomputed from, by way of `chain`.
-        self.chain: Sequence[Value] = ()
+        self.roots: Sequence[Holder] = ()  # What it is recomputed from.
         self.read_at = 0  # The position of the first node of backward that reads it.
         self.credit: float = 0  # As a root: the bytes that are recomputed from each of its own.
         self.is_private = self.is_offered = False
