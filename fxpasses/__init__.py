@@ -2,7 +2,7 @@
 
 from .backend import Backend
 from .backend.stages import decompositions, partition
-from .errors import FxPassesError, MemoryBudgetError, UnsafeRewriteError
+from .errors import FxPassesError, HostMemoryError, MemoryBudgetError, UnsafeRewriteError
 from .explain import explain
 from .exported import apply
 from .integrations import prepare
@@ -19,6 +19,7 @@ __all__ = [
     "Backend",
     "ContiguousBeforeView",
     "FxPassesError",
+    "HostMemoryError",
     "MemoryBudgetError",
     "Pass",
     "PruneSavedInputs",

@@ -102,6 +102,9 @@ class DeviceConstants:
     fuses_every_sum: bool = True
     # Whether allocating is nearly free, so that reusing a buffer gains no time.
     caches_allocations: bool = False
+    # Sending a byte to the host takes as long as this many, unless that can be measured. With 0 the
+    # device has no host apart from itself.
+    multiplications_per_byte_offloaded: int = 0
 
     @property
     def usual_tile_bytes(self) -> float:
@@ -133,6 +136,7 @@ GPU: DeviceConstants = DeviceConstants(
     groups_loops=False,
     fuses_every_sum=False,
     caches_allocations=True,
+    multiplications_per_byte_offloaded=12_000,  # 600 TFLOPS beside 25 GB/s.
 )
 
 
@@ -197,6 +201,10 @@ MOST_KEPT_FOR_OUTPUTS: float = 1 / 8
 
 LONGEST_GROUP: int = 8  # Of inputs in a row that are recomputed from one that is kept.
 GRAIN: float = 1 / 256  # Partial schedules that hold within this share of each other count as one.
+# With a host there are more choices. They count as one within this share of the limit, and within
+# one of so many levels of the host's memory.
+GRAIN_WITH_A_HOST: float = 1 / 24
+LEVELS_OF_THE_HOST: int = 4
 MOST_CAPS: int = 12  # Searches, for a backward that retains the graph.
 POINTS_OF_A_CURVE: int = 8  # Searches, for a report's tradeoffs.
 MOST_CALLS_PLANNED_EACH: int = (
@@ -220,6 +228,22 @@ SMALLEST_MAPPED_BYTES: int = 256 * KIB
 CUDA_CONTEXT_BYTES: int = 600 * MIB
 # A cross-entropy holds its log-probabilities, their gradient and that of the logits, in float32.
 TENSORS_OF_A_LOSS: int = 3
+
+# --- Offloading
+
+# A copy slows the kernels beside it by this share of its own time, so none is made for nothing.
+SLOWING_BY_A_COPY: float = 0.02
+LAUNCHES_OF_A_COPY: int = 16  # A segment has several storages, and streams to order.
+# Pinned memory comes in slabs of a power of two, which the host's allocator does not round up. They
+# are this large, or smaller if the budget would otherwise have fewer than so many.
+LARGEST_SLAB_BYTES: int = 64 * MIB
+FEWEST_SLABS: int = 32
+# Pinned memory cannot be swapped, so `"auto"` takes this share. Data loaders need the rest.
+PINNED_SHARE: float = 0.75
+# The bus is timed on this many copies of so many bytes, beside as many matmuls of this width.
+PROBES: int = 4
+PROBED_BYTES: int = 16 * MIB
+PROBED_WIDTH: int = 2048
 
 # --- Eager code
 

@@ -22,5 +22,9 @@ class MemoryBudgetError(FxPassesError):
         self.least_bytes, self.largest_batch = least_bytes, largest_batch
 
 
+class HostMemoryError(FxPassesError):
+    """The machine cannot pin as much of the `host_budget` as the step is planned to use."""
+
+
 class OutOfMemoryError(MemoryBudgetError, torch.OutOfMemoryError):
     """Under `"auto"`. Tools that look for a batch size catch it as they catch PyTorch's own."""

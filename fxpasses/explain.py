@@ -18,16 +18,18 @@ from .graph.nodes import outputs
 from .graph.storage import storage_of, storages_of
 from .liveness.calls import Call
 from .liveness.segment_chain import SegmentChain
-from .liveness.step_model import StepModel
+from .liveness.step_model import Assumptions, StepModel
 from .passes import pipeline_of
 from .passes.infra import PassLike, Pipeline
-from .planning.budget import Budget, parse_budget
+from .plan import NO_HOST
+from .planning.budget import Budgets, parse_budgets
 from .planning.solver import lowest, within
 from .report.data import GraphReport
 from .report.recording.journal import Journal
 from .report.report import Report
 from .runtime.budget.auto import AutoBudget
 from .runtime.meta_device import meta_as_gpu
+from .runtime.offload.pool import PinnedPool, pool_for
 from .runtime.rollback import rolled_back
 from .scoped import collecting_rarely
 
@@ -40,6 +42,7 @@ def explain(
     passes: Iterable[PassLike] | None = None,
     dynamic: bool | None = None,
     memory_budget: float | str | None = None,
+    host_budget: float | str | None = None,
 ) -> Report:
     """Report what the passes do, and what is saved for backward before and after them.
 
@@ -48,11 +51,12 @@ def explain(
     graphs of compiling the result follow.
 
     With a `memory_budget` it also tells whether a step fits, what is recomputed for that, and what
-    other budgets would cost in time. A model on the meta device is sized as if it were on a GPU.
+    other budgets would cost in time. With a `host_budget` it tells what is offloaded. A model on
+    the meta device is sized as if it were on a GPU.
     """
     _check_arguments(model_or_program, args, kwargs)
-    pipeline, budget = pipeline_of(passes), parse_budget(memory_budget)
-    if budget is not None and args is None and kwargs is None:
+    pipeline, budgets = pipeline_of(passes), parse_budgets(memory_budget, host_budget)
+    if budgets.memory is not None and args is None and kwargs is None:
         raise FxPassesError("a memory_budget needs example inputs, which give the step's sizes")
     model: Any = model_or_program
     graphs = []
@@ -64,7 +68,7 @@ def explain(
             return Report(graphs)
         model = model.module() if isinstance(model, ExportedProgram) else model
     with collecting_rarely(), rolled_back(model, args, kwargs) as watch:
-        backend = _Tracer(pipeline, budget, watch)
+        backend = _Tracer(pipeline, budgets, watch)
         with _torch.dynamo.scratch_dynamo(backend.new_codes) as isolation:
             plain = _torch.state.uncompiled(model)
             traced = torch.compile(plain, backend=backend, dynamic=dynamic, **isolation)
@@ -77,10 +81,10 @@ class _Tracer:
 
     __name__ = "fxpasses"
 
-    def __init__(
-        self, pipeline: Pipeline, budget: Budget | None, watch: Callable[..., Any]
-    ) -> None:
-        self._pipeline, self._budget, self._watch = pipeline, budget, watch
+    def __init__(self, pipeline: Pipeline, budgets: Budgets, watch: Callable[..., Any]) -> None:
+        self._pipeline, self._watch = pipeline, watch
+        self._budget, self._host_budget = budgets
+        self._pool: PinnedPool | None = None
         self.new_codes: list[CodeType] = []
         self._step: StepModel | None = None
         self._waiting: list[Call] = []
@@ -96,6 +100,7 @@ class _Tracer:
         recorder = self._journal.recorder_for(graph_module, inputs, is_inductor=True)
         with _torch.dynamo.with_own_errors(), meta_as_gpu(inputs):
             compilation = Compilation(self._pipeline, "inductor", {}, inputs, False, self._budget)
+            compilation.host_budget = self._host_budget
             self._journal.add(compile_and_record(compilation, graph_module, recorder)[1], recorder)
         saved, chain = recorder.saved_outputs, recorder.chain
 
@@ -113,14 +118,17 @@ class _Tracer:
             if budget == "auto":
                 (auto := AutoBudget(self._step.calls[0].chain.device)).measure()
                 budget, _ = auto.limits(self._step)
-            self._step.adopt(within(self._step.costs, budget) or lowest(self._step.costs))
+            costs, host = self._step.costs, self._step.assumptions.host
+            self._step.adopt(within(costs, budget, host=host) or lowest(costs, host=host))
             self._journal.was_planned(self._step, budget)
         return self._journal.graphs()
 
     def _planned(self, graph_module: GraphModule, chain: SegmentChain, args: Sequence[Any]) -> Any:
-        call = Call(chain, args)
+        pool = pool_for(self._host_budget, chain.device)
+        call, self._pool = Call(chain, args, pool.bus if pool else None), pool or self._pool
         if call.has_backward or self._waiting:
-            self._step = StepModel([*self._waiting, call])
+            host = self._pool.host() if self._pool else NO_HOST
+            self._step = StepModel([*self._waiting, call], Assumptions(host=host))
         if not call.has_backward:
             return graph_module.forward(*args)
         self._waiting.append(call)

@@ -1,5 +1,6 @@
 """Plans and their prices, as plain data. Nothing here knows a graph or a tensor."""
 
+import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ class SegmentPlan:
     # A step of backward, and the one that has to finish before its result is read.
     waits: tuple[tuple[str, ...], ...] = ()
     drops_input: bool = False  # If so, the segment before runs once more to compute it.
+    offloads: str = "nothing"  # What waits on the host: that, its "input", or "all" that it keeps.
+    is_prefetched: bool = False  # Whether that comes back during a later segment's backward.
 
 
 class Cost(NamedTuple):
@@ -24,9 +27,37 @@ class Cost(NamedTuple):
     time: int
 
 
+class Offload(enum.IntEnum):
+    """How much of what a segment keeps waits on the host."""
+
+    NOTHING = 0
+    INPUT = 1
+    ALL = 2
+
+
 class Choice(NamedTuple):
     option: int = 0
     drops_input: bool = False
+    offloads: Offload = Offload.NOTHING
+    overlaps: bool = False  # Whether the copy to the host runs beside the next segment's forward.
+    is_prefetched: bool = False  # Whether the copy back runs beside a later segment's backward.
+
+
+class Bus(NamedTuple):
+    """The time of a copy between the device and the host."""
+
+    per_byte: int
+    per_copy: int  # No compute hides this.
+
+
+class Host(NamedTuple):
+    """The pinned memory that a step may fill."""
+
+    limit: int = 0
+    is_sparing: bool = False  # Whether to use as little of it as lets the step fit.
+
+
+NO_HOST = Host()
 
 
 class SegmentCosts(NamedTuple):
@@ -39,6 +70,11 @@ class SegmentCosts(NamedTuple):
     input_bytes: int = 0  # Of the inputs that the segment before can recompute.
     input_cost: Cost = Cost(0, 0, 0, 0)  # Of doing so. Only its backward and its time count.
     chosen: Choice | None = None  # Once forward has run, what has been dropped stays dropped.
+    forward_time: int = 0  # With none, no copy can run beside either of its halves.
+    # The bytes that it could offload: of its inputs, and for each option of what else it keeps.
+    offloadable_input: int = 0
+    offloadable: tuple[int, ...] = ()
+    bus: Bus | None = None  # Without one it offloads nothing.
 
 
 class Schedule(NamedTuple):
@@ -48,6 +84,12 @@ class Schedule(NamedTuple):
     forward: tuple[int, ...]
     backward: tuple[int, ...]
     time: int
+    offloaded: tuple[int, ...] = ()  # Each segment's bytes on the host.
+    hidden_share: float = 0  # Of the time of copying, what runs beside compute.
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(self.offloaded)
 
     @property
     def peak(self) -> int:

@@ -11,7 +11,10 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .symbols import load
+from .symbols import TORCH, load
+
+# Whether a compiled backward is the last holder of the gradients that autograd passes to it.
+HANDS_OVER_TANGENTS = TORCH >= (2, 13)
 
 
 def cannot_trace(error: RuntimeError) -> bool:

@@ -13,14 +13,14 @@ from ..graph.segments import steps_of
 from ..ops.heads import find_heads
 from ..passes import pipeline_of
 from ..passes.infra import Observer, PassLike
-from ..planning.budget import parse_budget
+from ..planning.budget import Budgets, parse_budgets
 from ..progress import progress
 from ..report.recording.journal import Journal
 from ..report.report import Report
 from ..runtime.budget.eager_code import around_compiled_call, is_on_routed_rows
 from ..scoped import collecting_rarely
 from .compilation import Compilation, for_any_length
-from .options import budget_among, check_budget_can_hold, check_compiler, inductor_settings
+from .options import budgets_among, check_budget_can_hold, check_compiler, inductor_settings
 from .reporting import compile_and_record
 
 log = logging.getLogger("fxpasses")
@@ -31,7 +31,7 @@ class Backend:
 
     `compiler="eager"` makes the same graphs and runs them without generating code.
     `memory_budget` bounds what a step allocates: bytes, a size such as `"8GB"`, `"min"`, or
-    `"auto"`.
+    `"auto"`. `host_budget` takes the same, and bounds the pinned memory that a step may offload to.
     """
 
     __name__ = "fxpasses"
@@ -42,10 +42,11 @@ class Backend:
         compiler: str = "inductor",
         *,
         memory_budget: float | str | None = None,
+        host_budget: float | str | None = None,
     ) -> None:
         check_compiler(compiler)
-        parse_budget(memory_budget)
-        self._budget = memory_budget
+        parse_budgets(memory_budget, host_budget)
+        self._budgets = memory_budget, host_budget
         self._pipeline = pipeline_of(passes)
         self._compiler: Any = compiler
         self._settings: dict[str, Any] | None = None
@@ -68,8 +69,8 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         with _torch.dynamo.with_own_errors(), self._compiling(graph_module):
-            given, options = budget_among(options, self._budget)
-            budget = parse_budget(given)
+            given, options = budgets_among(options, self._budgets)
+            budget, host_budget = parse_budgets(*given)
             self._settings = inductor_settings(mode, options)
             check_budget_can_hold(budget, self._settings)
             if budget is not None and _is_an_expert(graph_module, example_inputs):
@@ -78,6 +79,7 @@ class Backend:
             compilation = Compilation(
                 self._pipeline, self._compiler, self._settings, example_inputs, is_inductor, budget
             )
+            compilation.host_budget = host_budget
             if self._log_level and not log.isEnabledFor(self._log_level):
                 return replace(compilation, is_recorded=False).run(graph_module, Observer())
             recorder = self._journal.recorder_for(graph_module, example_inputs, is_inductor)
@@ -93,9 +95,11 @@ class Backend:
 
     def fxpasses_call_context(self, options: Mapping[str, Any] | None) -> Callable[[], Any] | None:
         """What Dynamo is to enter around each compiled call, if these options have a budget."""
-        budget, _ = budget_among(options, self._budget)
+        given, _ = budgets_among(options, self._budgets)
+        if all(each is None for each in given):
+            return None
         # A bad budget is to raise at the call, as other bad options do.
-        return None if budget is None else lambda: around_compiled_call(parse_budget(budget))
+        return lambda: around_compiled_call(parse_budgets(*given).memory)
 
     def reset(self) -> None:
         """Release CUDA graphs, as stock Inductor does. `torch.compiler.reset` calls this."""
@@ -113,8 +117,9 @@ def _is_an_expert(graph_module: GraphModule, inputs: Sequence[Any]) -> bool:
 class TrainingBackend(Backend):
     """For `prepare`, whose graphs serve every length that an epoch may bring."""
 
-    def __init__(self, compiler: str, budget: float | str | None) -> None:
-        super().__init__(None, compiler, memory_budget=budget)
+    def __init__(self, compiler: str, budgets: Budgets) -> None:
+        memory, host = (f"{each}B" if isinstance(each, int) else each for each in budgets)
+        super().__init__(None, compiler, memory_budget=memory, host_budget=host)
         self._log_level = logging.DEBUG  # Training scripts log at INFO, and a report takes time.
 
     @contextlib.contextmanager

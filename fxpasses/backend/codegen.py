@@ -10,8 +10,9 @@ from torch.fx import GraphModule, Node
 
 from .. import _torch
 from ..graph.builder import Builder
+from ..graph.joint import is_tangent
 from ..graph.meta import KEEP_STRIDES, NO_REUSE
-from ..graph.nodes import examples_of, outputs
+from ..graph.nodes import examples_of, inputs_of, outputs
 from ..graph.segments import Boundary
 from ..graph.strides import inverse_order, is_dense_in
 from ..graph.values import example_sizes, is_symbolic, tensor_of
@@ -125,6 +126,8 @@ class CompiledVariants:
                 inputs[position] = examples_of(half)[position]
             code = self._generate(half, inputs, **source.flags)
             owned = [graph.positions[slot] for slot in graph.owned() - option.dropped]
+            tangents = (i for i, node in enumerate(inputs_of(half.graph)) if is_tangent(node))
+            owned += tangents if self.options.frees_tangents else ()
             option.backward.settle(trace_allocations(code, inputs, owned))
         return code
 

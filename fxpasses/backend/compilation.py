@@ -17,7 +17,7 @@ from ..graph.frames import is_inside_a_modules_loop
 from ..graph.nodes import inputs_of, outputs
 from ..graph.segments import Boundary, steps_of, uncut
 from ..graph.strides import is_forbidden
-from ..graph.values import requires_grad, tensor_of, tensors_in
+from ..graph.values import device_of, requires_grad, tensor_of, tensors_in
 from ..liveness.calls import Call
 from ..liveness.segment_chain import SegmentChain, SegmentOptions
 from ..liveness.step_model import StepModel
@@ -28,6 +28,7 @@ from ..passes.infra.context import Compiler
 from ..planning.budget import Budget
 from ..planning.solver import lowest
 from ..runtime.budget import WithinBudget
+from ..runtime.offload.pool import check_can_offload, pool_for
 from ..runtime.second_derivatives import refusing_second_derivatives
 from ..runtime.tiles import in_tiles
 from ..runtime.tiles.products import grouped_mm
@@ -56,6 +57,7 @@ class Compilation:
     boundary: Boundary = field(default_factory=Boundary)
     # A report of a budget's plans is made from graphs, which no cache keeps.
     is_recorded: bool = True
+    host_budget: Budget | None = None
 
     def run(self, graph_module: GraphModule, observer: Observer) -> Callable[..., Any]:
         """What is to run in place of Dynamo's graph, which this changes."""
@@ -64,6 +66,8 @@ class Compilation:
             traced.boundary = Boundary(held_again=1)
         traced.least_peak = self._least_peak
         has_gradients = any(map(requires_grad, steps_of(graph_module.graph)))
+        if has_gradients and self.host_budget is not None:
+            check_can_offload(device_of(graph_module.graph.nodes))
         in_tiles(), grouped_mm()  # Cached code may call them, and then no joint pass has run.
         try:
             graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
@@ -76,7 +80,8 @@ class Compilation:
         if self.budget is not None:
             chain, is_last = make_chain(), _torch.dynamo.graph_break_stack(graph_module) is None
             listener = observer.listener_for(chain)
-            compiled = WithinBudget(compiled, chain, self.budget, listener, is_last, written)
+            pool = None if chain.device.type == "meta" else pool_for(self.host_budget, chain.device)
+            compiled = WithinBudget(compiled, chain, self.budget, listener, is_last, written, pool)
         for wrap in reversed(traced.wrappers):
             compiled = wrap(compiled)
         return refusing_second_derivatives(compiled) if has_gradients else compiled

@@ -9,7 +9,7 @@ from ..errors import FxPassesError
 from ..planning.budget import Budget
 
 COMPILERS = ("inductor", "eager")
-BUDGET = "memory_budget"
+BUDGET, HOST_BUDGET = "memory_budget", "host_budget"
 
 
 def check_compiler(compiler: object) -> None:
@@ -17,12 +17,12 @@ def check_compiler(compiler: object) -> None:
         raise FxPassesError(f"unknown compiler {compiler!r}; use {' or '.join(COMPILERS)}")
 
 
-def budget_among(
-    options: Mapping[str, Any] | None, default: object
-) -> tuple[object, dict[str, Any]]:
-    """The budget as it was given, and the options that are left for Inductor."""
+def budgets_among(
+    options: Mapping[str, Any] | None, defaults: tuple[object, object]
+) -> tuple[tuple[object, object], dict[str, Any]]:
+    """The two budgets as they were given, and the options that are left for Inductor."""
     others = {str(name).replace("-", "_"): value for name, value in (options or {}).items()}
-    return others.pop(BUDGET, default), others
+    return (others.pop(BUDGET, defaults[0]), others.pop(HOST_BUDGET, defaults[1])), others
 
 
 def check_budget_can_hold(budget: Budget | None, settings: Mapping[str, Any]) -> None:
@@ -42,10 +42,10 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> di
     known = _torch.inductor_config.get_config_copy() if options else {}
     for name in options or ():
         if str(name).replace("-", "_") not in known:
-            close = difflib.get_close_matches(str(name), [BUDGET, *known])
+            close = difflib.get_close_matches(str(name), [BUDGET, HOST_BUDGET, *known])
             raise FxPassesError(
-                f"unknown option {name!r}; options are {BUDGET} and Inductor's, which "
-                "torch._inductor.list_options() lists"
+                f"unknown option {name!r}; options are {BUDGET}, {HOST_BUDGET} and Inductor's, "
+                "which torch._inductor.list_options() lists"
                 + (f". Did you mean {' or '.join(close)}?" if close else "")
             )
     try:

@@ -18,7 +18,7 @@ from ..exported import rewrite
 from ..files import check_writable
 from ..passes import default_passes, pipeline_of
 from ..passes.infra import Pipeline, name_of
-from ..planning.budget import parse_budget
+from ..planning.budget import parse_budgets
 from ..progress import progress
 from ..report.data import GraphReport
 from ..report.report import renderer_for
@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--memory-budget", metavar="SIZE", help='plan a step within it: "8GB", "7.5 GiB" or "min"'
     )
+    command.add_argument("--host-budget", metavar="SIZE", help="let it offload to so much memory")
     command.set_defaults(run=_explain)
     command = on_program("apply", "save a rewritten copy of the program")
     command.add_argument("-o", "--output", required=True, help="the .pt2 file to write")
@@ -95,7 +96,9 @@ def _pipeline(options: argparse.Namespace) -> Pipeline:
 
 
 def _explain(options: argparse.Namespace) -> None:
-    pipeline, budget = _pipeline(options), parse_budget(options.memory_budget)
+    pipeline = _pipeline(options)
+    budgets = {name: getattr(options, name) for name in ("memory_budget", "host_budget")}
+    parse_budgets(*budgets.values())  # Before the file is loaded.
     if options.output is not None:
         renderer_for(options.output)
         check_writable(options.output)
@@ -103,7 +106,7 @@ def _explain(options: argparse.Namespace) -> None:
         program, _ = archive.load(options.model)
     args, kwargs = program.example_inputs or (None, None)
     with progress("Tracing forward and backward"), archive.blaming(options.model, "cannot trace"):
-        report = explain(program, args, kwargs, passes=pipeline.passes, memory_budget=budget)
+        report = explain(program, args, kwargs, passes=pipeline.passes, **budgets)
     if options.output is not None:
         with progress(f"Writing {options.output}"):
             report.save(options.output)

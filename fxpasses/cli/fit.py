@@ -19,6 +19,7 @@ def add_command(commands: Any) -> None:
     command = commands.add_parser("fit", help=SUMMARY, description=SUMMARY)
     command.add_argument("model", help="a name on Hugging Face's Hub, a folder or a config.json")
     command.add_argument("--card", required=True, type=_size, metavar="SIZE", help="as in 24GB")
+    command.add_argument("--host", type=_size, metavar="SIZE", help="memory to offload to")
     command.add_argument("--tokens", type=_count, default=2048, help="in a row (default: 2048)")
     command.add_argument("--batch", type=_count, default=1, help="rows in a step (default: 1)")
     command.add_argument("--lora", type=_count, metavar="RANK", help="train adapters alone")
@@ -55,7 +56,7 @@ def _run(options: argparse.Namespace) -> None:
         options.model, options.tokens, options.batch, options.lora, options.dtype, options.optimizer
     )
     with blaming(job.model, "cannot size"):
-        answer = fit(job, options.card)
+        answer = fit(job, options.card, options.host)
     print(_text(answer, job, options.card))
 
 
@@ -91,4 +92,6 @@ def _text(answer: Answer, job: Job, card: int) -> str:
         lines.append(
             f"The fastest plan that fits takes {answer.time:.2f} of the time with no limit."
         )
+    if answer.offloaded:
+        lines.append(f"It offloads {format_bytes(answer.offloaded)} to the host.")
     return "\n".join([*lines, "These are estimates from the meta device. Nothing ran on a GPU."])

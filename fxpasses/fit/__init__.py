@@ -35,9 +35,10 @@ class Answer:
     ours: Reach
     checkpointing: Reach
     time: float | None  # Of the fastest plan that fits, as a ratio to the plan with no limit.
+    offloaded: int  # By that plan.
 
 
-def fit(job: Job, card: int) -> Answer:
+def fit(job: Job, card: int, host_budget: int | None = None) -> Answer:
     with progress(f"Building {job.model} without weights"):
         model, positions = build(job)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
@@ -59,11 +60,11 @@ def fit(job: Job, card: int) -> Answer:
         return Reach(own, max(steps * TOKENS_STEP, job.tokens * (own <= room)), rows)
 
     with progress("Planning the step"):
-        step = PlannedStep(model, min(job.tokens, positions))
-        ours, time = reach(step.least_peak), step.time_within(room, job.batch, job.tokens)
+        step = PlannedStep(model, min(job.tokens, positions), host_budget)
+        ours, plan = reach(step.least_peak), step.fastest_within(room, job.batch, job.tokens)
     with progress("Sizing the step under checkpointing"):
         theirs = reach(functools.partial(checkpointed_peak, model))
-    return Answer(weights, gradients, state, room, most, ours, theirs, time)
+    return Answer(weights, gradients, state, room, most, ours, theirs, *plan)
 
 
 def largest(peak: Callable[[int], int], room: int, start: int, most: int) -> int:

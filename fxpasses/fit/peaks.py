@@ -19,9 +19,10 @@ from ..liveness.step_model import StepModel
 from ..ops.dispatch import EagerMode, new_tensors, plain_tensors
 from ..passes import pipeline_of
 from ..passes.infra import Observer
-from ..plan import SegmentCosts
+from ..plan import NO_HOST, SegmentCosts
 from ..planning.solver import fastest, lowest
 from ..runtime.meta_device import fusing_attention, meta_as_gpu
+from ..runtime.offload.pool import pool_for
 from ..scoped import collecting_rarely
 
 ROWS = 2  # Of the example. Dynamo would make a constant of 1.
@@ -38,8 +39,10 @@ def _batch(rows: int, length: int) -> list[torch.Tensor]:
 class PlannedStep(Observer):
     """It is traced once with symbolic sizes, as `prepare` would trace it."""
 
-    def __init__(self, model: Any, length: int) -> None:
+    def __init__(self, model: Any, length: int, host_budget: int | None) -> None:
         self._length = max(length, ROWS + 1)
+        self._pool = pool_for(host_budget, torch.device("meta"))
+        self._host = self._pool.host() if self._pool else NO_HOST
         batch = _batch(ROWS, self._length)
         mark_sequences(batch)
         with (
@@ -55,12 +58,13 @@ class PlannedStep(Observer):
         self._chain = chain
 
     def least_peak(self, rows: int, length: int) -> int:
-        return lowest(self._costs(rows, length)).peak
+        return lowest(self._costs(rows, length), host=self._host).peak
 
-    def time_within(self, room: int, rows: int, length: int) -> float | None:
+    def fastest_within(self, room: int, rows: int, length: int) -> tuple[float | None, int]:
+        """Its time as a ratio to the plan with no limit, and the bytes that it offloads."""
         costs = self._costs(rows, length)
-        plan, best = fastest(costs, room), fastest(costs, sys.maxsize)
-        return plan.time / best.time if plan and best else None
+        plan, best = fastest(costs, room, host=self._host), fastest(costs, sys.maxsize)
+        return (plan.time / best.time, plan.host_bytes) if plan and best else (None, 0)
 
     def _trace(self, graph_module: GraphModule, inputs: Sequence[Any]) -> Any:
         original = _torch.graphs.copy_graph_module(graph_module)
@@ -70,7 +74,7 @@ class PlannedStep(Observer):
             )
 
         def run(*args: Any) -> Any:
-            self._call = Call(self._chain, args)
+            self._call = Call(self._chain, args, self._pool.bus if self._pool else None)
             self._example = self._call.sizes
             with torch.no_grad():
                 return original.forward(*args)

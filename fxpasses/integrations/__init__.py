@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 
 from ..errors import FxPassesError
+from ..planning.budget import parse_budgets
 from .lightning import prepare_lightning_module
 from .modules import compile_in_training
 from .settings import Settings
@@ -15,14 +16,19 @@ T = TypeVar("T")
 
 
 def prepare(
-    target: T, memory_budget: float | str | None = "auto", *, compiler: str = "inductor"
+    target: T,
+    memory_budget: float | str | None = "auto",
+    *,
+    host_budget: float | str | None = None,
+    compiler: str = "inductor",
 ) -> T:
     """Have the training steps of `target` run within `memory_budget`, and return `target`.
 
     It is a trainer of transformers or TRL, a Lightning module, or any `nn.Module`. The budget takes
-    the place of the library's checkpointing. Calls without gradients stay as they were.
+    the place of the library's checkpointing. Calls without gradients stay as they were. With a
+    `host_budget`, a step on a GPU may also offload activations to that much pinned memory.
     """
-    settings = Settings(compiler, memory_budget)
+    settings = Settings(compiler, parse_budgets(memory_budget, host_budget))
     if _is_instance(target, "transformers.trainer", "Trainer"):
         prepare_trainer(target, settings)
     elif _is_instance(target, "lightning.pytorch pytorch_lightning", "LightningModule"):

@@ -12,9 +12,10 @@ import torch
 from .. import _torch
 from ..backend import TrainingBackend
 from ..backend.options import check_compiler
-from ..planning.budget import Budget, parse_budget
+from ..planning.budget import Budgets
 from ..runtime.budget.auto import upcoming_optimizers
 from ..runtime.budget.eager_code import around_compiled_call
+from ..runtime.offload.pool import check_can_offload
 from ..scoped import setting
 from .pretrained import training_without_cache
 from .trl import narrowing_tiles
@@ -23,9 +24,11 @@ in_step = contextvars.ContextVar("fxpasses_in_step", default=False)
 
 
 class Settings:
-    def __init__(self, compiler: str, memory_budget: float | str | None) -> None:
+    def __init__(self, compiler: str, budgets: Budgets) -> None:
         check_compiler(compiler)
-        self.compiler, self.budget = compiler, parse_budget(memory_budget)
+        if budgets.host is not None and not torch.cuda.is_available():
+            check_can_offload(torch.device("cpu"))  # The model itself may yet be moved.
+        self.compiler, (self.budget, self.host_budget) = compiler, budgets
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and vars(self) == vars(other)
@@ -37,7 +40,8 @@ class Settings:
             code, function.__globals__, None, function.__defaults__, function.__closure__
         )
         own.__kwdefaults__ = function.__kwdefaults__
-        return torch.compile(own, backend=_backend(self.compiler, self.budget)), code
+        backend = _backend(self.compiler, Budgets(self.budget, self.host_budget))
+        return torch.compile(own, backend=backend), code
 
     @contextlib.contextmanager
     def step(
@@ -61,9 +65,9 @@ class Settings:
 
 
 @functools.cache
-def _backend(compiler: str, budget: Budget | None) -> TrainingBackend:
+def _backend(compiler: str, budgets: Budgets) -> TrainingBackend:
     """Dynamo compiles a function again for each backend that it meets it under."""
-    return TrainingBackend(compiler, f"{budget}B" if isinstance(budget, int) else budget)
+    return TrainingBackend(compiler, budgets)
 
 
 def mark_sequences(batch: object) -> None:

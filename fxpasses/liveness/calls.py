@@ -6,13 +6,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from .. import _torch, config
 from ..graph.segments import uncut
 from ..graph.storage import storage_of
 from ..graph.values import tensor_of
-from ..plan import Choice, Cost, SegmentCosts
+from ..plan import Bus, Choice, Cost, Offload, SegmentCosts
 from .lifetimes import END, allocated
 from .segment_chain import Port, SegmentChain, SegmentOptions, Sized
 
@@ -22,7 +22,7 @@ class Call:
 
     is_eager = False
 
-    def __init__(self, chain: SegmentChain, args: Sequence[Any]) -> None:
+    def __init__(self, chain: SegmentChain, args: Sequence[Any], bus: Bus | None = None) -> None:
         self.chain, self.sizes = chain, chain.symbols.sizes_of(args)
         self.choices = [Choice()] * len(chain.segments)
         # As each segment's forward was planned: its peak, and the bytes beside its own.
@@ -31,6 +31,9 @@ class Call:
         self.parameters = {id(arg) for arg in args if isinstance(arg, torch.nn.Parameter)}
         # The user's hooks may keep nothing of what is saved, and expect the same of each call.
         self.is_hooked = _torch.state.has_saved_tensor_hooks()
+        self.bus = None if self.is_hooked else bus  # With one, it may offload.
+        # The inputs that the caller has let go of since, so that one segment alone holds each.
+        self.left_inputs: dict[Hashable, Port] = {}
         given = [(args[index], port) for index, port in chain.inputs.items()]
         self.weights = {id(arg): port for arg, port in given if arg.requires_grad and arg.is_leaf}
         self._leaves = {id(arg): weakref.ref(arg) for arg, _ in given if id(arg) in self.weights}
@@ -55,6 +58,17 @@ class Call:
     def prepare(self, choices: Sequence[Choice]) -> bool:
         """Get ready to run with these. Returns whether its figures have changed by that."""
         return self.chain.prepare(choices)
+
+    def offloadable_inputs(self, index: int) -> list[Node]:
+        left = (port.node for port in self.left_inputs.values() if port.saver == index)
+        return [*self.chain.offloadable[index], *left]
+
+    def offloaded_slots(self, index: int, choice: Choice) -> set[int]:
+        options = self.chain.options[index]
+        inputs = self.offloadable_inputs(index) if choice.offloads else ()
+        own = options.offloadable - options.frontier[choice.option].dropped
+        slots = {slot for node in inputs for slot in self.chain.slots_of(index, node)}
+        return slots | own if choice.offloads is Offload.ALL else slots
 
     def with_gradients(self) -> set[int]:
         """The weights that have a `.grad` now, to which a plain backward adds in place."""

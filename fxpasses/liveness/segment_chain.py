@@ -1,7 +1,7 @@
 """One of Dynamo's graphs as a stretch of a step: its segments' options, and what joins them."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +10,17 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..graph.nodes import inputs_of, outputs
 from ..graph.segments import Segment
-from ..graph.values import bytes_of, device_of, requires_grad, tensor_nodes
+from ..graph.storage import storages_of
+from ..graph.values import (
+    bytes_of,
+    device_of,
+    example_sizes,
+    requires_grad,
+    tensor_nodes,
+    tensor_of,
+    value_of,
+)
+from ..ops.costs import Growth
 from ..plan import Choice, Cost, SegmentCosts, SegmentPlan
 from .lifetimes import END, Profile, allocated
 from .symbols import Sizes, Symbols
@@ -26,6 +36,8 @@ class Option:
     held: Profile = field(default_factory=Profile)
     backward: Profile = field(default_factory=Profile)
     time: int = 0  # Of forward and backward.
+    growth: Growth = field(default_factory=Growth)
+    offloadable: Profile = field(default_factory=Profile)  # What it alone keeps, inputs apart.
     # Of a forward that does not return the dropped ones, if that one is worth compiling.
     lean_forward: Profile | None = None
 
@@ -39,6 +51,7 @@ class Rerun:
     outputs: Sequence[int]  # Their indices among the traced graph's.
     profile: Profile
     time: int
+    growth: Growth
 
 
 @dataclass
@@ -54,10 +67,15 @@ class SegmentOptions:
     names: Sequence[str] = ()
     storages: Sequence[str] = ()
     # By their indices among the traced graph's: the inputs with their slots, and the outputs.
-    # One that must not be recomputed, such as a view of an input, has the slot -1.
     saved_inputs: dict[int, list[int]] = field(default_factory=dict)
     saved_outputs: Collection[int] = ()
     rerun: Rerun | None = None
+    # The slots of inputs that must not be recomputed, such as views, and of what only it holds.
+    fixed: frozenset[int] = frozenset()
+    offloadable: frozenset[int] = frozenset()
+    frees_tangents: bool = False  # Whether backward does, each after its last use.
+    forward_time: int = 0
+    forward_growth: Growth = field(default_factory=Growth)
 
     # Compiles an option, and the rerun too if asked. Returns whether any profile has changed.
     prepare: Callable[[int, bool], bool] | None = None
@@ -67,13 +85,19 @@ class SegmentOptions:
         found += [half for each in self.frontier for half in (each.backward, each.lean_forward)]
         return [profile for profile in found if profile is not None]
 
-    def costs(self) -> tuple[Cost, ...]:
+    def costs(self) -> SegmentCosts:
         costs = []
         for option in self.frontier:
             held = option.held.peak()
             forward = min(half.bound(held) for half in (self.forward, option.lean_forward) if half)
-            costs.append(Cost(held, forward, option.backward.bound(held), option.time))
-        return tuple(costs)
+            time = option.growth.scaled(option.time)
+            costs.append(Cost(held, forward, option.backward.bound(held), time))
+        pairs = zip(self.frontier, costs, strict=True)
+        return SegmentCosts(
+            tuple(costs),
+            forward_time=self.forward_growth.scaled(self.forward_time),
+            offloadable=tuple(min(cost.held, each.offloadable.peak()) for each, cost in pairs),
+        )
 
 
 class Port(NamedTuple):
@@ -119,6 +143,13 @@ class SegmentChain:
         self.droppable = [self._droppable(i) for i in range(len(segments))]
         droppable = (node for i in range(len(segments)) for node in self.droppable_nodes(i))
         self.counted_elsewhere = {*returned, *droppable}
+        # For each segment, the inputs from earlier ones that leave the device if it lets them go.
+        self.offloadable: list[list[Node]] = [[] for _ in segments]
+        shared = Counter(each for node in (*self.made, *given) for each in storages_of([node]))
+        for node, port in self.made.items():
+            if node not in returned and self.is_saved_once(port) and port.saver > port.maker:
+                is_alone = all(shared[each] == 1 for each in storages_of([node]))
+                self.offloadable[port.saver] += [node] if is_alone and _is_whole(node) else []
         self.device, self.symbols = device_of(given), Symbols(inputs, segments)
         self.sized = functools.lru_cache(maxsize=1024)(self._sized)
 
@@ -137,19 +168,28 @@ class SegmentChain:
     def droppable_nodes(self, index: int) -> list[Node]:
         return [self.segments[index - 1].outputs[k][0] for k in self.droppable[index]]
 
+    def is_saved_once(self, port: Port) -> bool:
+        """Whether the last segment that reads it is the only one that saves it."""
+        return self._savers[port.node] == [port.reader] and tensor_of(port.node) is not None
+
+    def slots_of(self, index: int, node: Node) -> Sequence[int]:
+        """Where a segment saves one of its inputs, and views of that."""
+        return self.options[index].saved_inputs[self.segments[index].inputs.index(node)]
+
     def _port(self, node: Node, maker: int) -> Port:
         saver, reader = min(self._savers[node], default=END), max([maker, *self._readers[node]])
         return Port(
             node, maker, saver, reader, requires_grad(node), min(self._readers[node], default=0)
         )
 
-    def _droppable(self, index: int) -> dict[int, list[int]]:
-        rerun, found = self.options[index - 1].rerun if index else None, {}
+    def _droppable(self, index: int) -> dict[int, Sequence[int]]:
+        rerun = self.options[index - 1].rerun if index else None
+        found: dict[int, Sequence[int]] = {}
         for output in rerun.outputs if rerun else ():
             node = self.segments[index - 1].outputs[output][0]
             if self._readers[node] == self._savers[node] == [index]:
-                slots = self.options[index].saved_inputs[self.segments[index].inputs.index(node)]
-                found.update({output: slots} if min(slots) >= 0 else {})
+                slots = self.slots_of(index, node)
+                found |= {output: slots} if self.options[index].fixed.isdisjoint(slots) else {}
         return found
 
     def _sized(self, sizes: Sizes) -> Sized:
@@ -157,7 +197,7 @@ class SegmentChain:
             ports = [*self.made, *(port.node for port in self.inputs.values())]
             nbytes = {node: allocated(bytes_of(node), device_of([node])) for node in ports}
             distinct = {id(own): own for own in self.options}
-            costs = {key: SegmentCosts(own.costs()) for key, own in distinct.items()}
+            costs = {key: own.costs() for key, own in distinct.items()}
             bound = functools.cache(Profile.bound)
             found = [costs[id(own)] for own in self.options]
             for i, segment in enumerate(self.segments):
@@ -165,6 +205,14 @@ class SegmentChain:
                 if size and (rerun := self.options[i - 1].rerun):
                     # The segment's incoming gradients wait meanwhile.
                     waiting = sum(nbytes[n] for n, *_ in segment.outputs if self.made[n].trains)
-                    cost = Cost(0, 0, bound(rerun.profile) + waiting, rerun.time)
+                    cost = Cost(
+                        0, 0, bound(rerun.profile) + waiting, rerun.growth.scaled(rerun.time)
+                    )
                     found[i] = found[i]._replace(input_bytes=size, input_cost=cost)
             return Sized(tuple(found), [bound(own.forward) for own in self.options], nbytes)
+
+
+def _is_whole(node: Node) -> bool:
+    """Whether it fills its storage, all of which would be copied."""
+    (stored,) = example_sizes([value_of(node).untyped_storage().nbytes()])
+    return stored <= bytes_of(node)

@@ -9,11 +9,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import _torch
 from ..graph.values import value_of
-from ..plan import Choice, Schedule, SegmentCosts
+from ..plan import NO_HOST, Choice, Host, Offload, Schedule, SegmentCosts
 from .calls import Call, EagerCall
 from .lifetimes import END, Lifetime, Profile, totals_of
 from .segment_chain import Option
-from .simulator import Segments, simulate
+from .simulator import Segments, prefetch_span, simulate
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Assumptions:
     earlier_gradients: int = 0  # The bytes that such a backward has left.
     accumulates: bool = True  # Whether it adds to `.grad`, which takes no more if that exists.
     reuses_freed: bool = False  # Whether a `.grad` that was cleared since forward leaves its room.
+    host: Host = NO_HOST
 
 
 class StepModel:
@@ -95,24 +96,38 @@ class StepModel:
         has_lean = call.chain.options[index].frontier[option].lean_forward is not None
         return has_lean and beside + call.sized.whole_forward[index] > max(schedule.forward)
 
-    def timeline(self, schedule: Schedule) -> tuple[list[int], list[int]]:
-        """The bytes over all of forward, and over all of backward."""
-        forward, backward = list[int](), list[int]()
+    def timelines(self, schedule: Schedule) -> Iterator[tuple[list[int], list[int]]]:
+        """For each segment, the step's bytes over its forward and over its backward."""
         for place, (call, index, option, _) in enumerate(self.chosen(schedule)):
             with call.chain.symbols.assuming(call.sizes):
                 first = option.lean_forward or call.chain.options[index].forward
-                forward += _raised_to(schedule.forward[place], first.totals())
-                backward[:0] = _raised_to(schedule.backward[place], option.backward.totals())
-        return forward, backward
+                forward, backward = first.totals(), option.backward.totals()
+            peaks = schedule.forward[place], schedule.backward[place]
+            yield _raised_to(peaks[0], forward), _raised_to(peaks[1], backward)
 
     def at_peak(self, schedule: Schedule) -> list[tuple[Call, list[Lifetime]]]:
         """What is alive then. Each call that holds anything is listed, an eager one too."""
         is_forward, peak = schedule.peak_at
         turn = peak if is_forward else self._back(peak)
-        found = [(call, [life]) for call, life in self._lives if turn in life.turns]
+        away = self._on_host(schedule)
+        inputs = (self.places[place] for place in away)
+        gone = {(call, node) for call, i in inputs for node in call.offloadable_inputs(i)}
+        left = {
+            key for call, _ in gone for key, p in call.left_inputs.items() if (call, p.node) in gone
+        }
+        gone |= {
+            (c, c.chain.outputs[i].node)
+            for c in self.calls
+            for i, k in c.outputs.items()
+            if k in left
+        }
+        alive = ((call, life) for call, life in self._lives if turn in life.turns)
+        found = [(call, [life]) for call, life in alive if (call, life.node) not in gone]
         is_all_held = self.assumptions.retains and not is_forward
         for place, (call, index, option, choice) in enumerate(self.chosen(schedule)):
             if (place > peak and not is_all_held) or (call.is_hooked and place != peak):
+                continue
+            if place in away and choice.offloads is Offload.ALL:
                 continue
             forward = option.lean_forward or call.chain.options[index].forward
             profile = option.held if place != peak else forward if is_forward else option.backward
@@ -122,9 +137,21 @@ class StepModel:
                 profile = max(profile, rerun.profile, key=Profile.peak) if rerun else profile
                 lives = profile.at_peak()
             size = self.costs[place].input_bytes if place == peak or not choice.drops_input else 0
-            inputs = call.chain.droppable_nodes(index)[:1] if size else ()
-            lives += [Lifetime(node, size, range(0), "saved") for node in inputs]
+            nodes = call.chain.droppable_nodes(index)[:1] if size and place not in away else ()
+            lives += [Lifetime(node, size, range(0), "saved") for node in nodes]
             found.append((call, lives))
+        return found
+
+    def _on_host(self, schedule: Schedule) -> set[int]:
+        """The segments whose offloaded tensors are off the device at the peak."""
+        (is_forward, peak), choices, found = schedule.peak_at, schedule.choices, set()
+        for place, choice in enumerate(choices):
+            if is_forward:
+                here = range(place, place + 1 + choice.overlaps)
+            else:
+                span = prefetch_span(self.costs, choices, place)
+                here = range(place, span.stop if choice.is_prefetched else span.start)
+            found |= {place} if choice.offloads and peak not in here else set()
         return found
 
     def _back(self, segment: int) -> int:
@@ -138,6 +165,9 @@ class StepModel:
             costs = SegmentCosts((costs.options[0]._replace(held=0),))
         elif call.is_eager and self.assumptions.is_hopeful:
             costs = SegmentCosts((costs.options[0]._replace(backward=0),))
+        elif call.bus:
+            size = sum(call.sized.nbytes[node] for node in call.offloadable_inputs(index))
+            costs = costs._replace(bus=call.bus, offloadable_input=size)
         if index < call.ran:  # What has died since was alive in its forward all the same.
             forward, chosen = max(forward, call.planned_forward[index][1]), call.choices[index]
         return costs._replace(beside_forward=forward, beside_backward=backward, chosen=chosen)
@@ -181,8 +211,11 @@ class StepModel:
                     outputs[key] = call, node, start + maker + 1
             start += len(call.choices)
         is_saved |= {key: True for call in self.calls for key in call.pinned}
+        left = {key for call in self.calls for key in call.left_inputs}
         for key, (call, node, since) in outputs.items():
-            yield life(call, node, self._of_output(key, node, since, is_saved.get(key)), "saved")
+            turns = self._of_output(key, node, since, is_saved.get(key))
+            # Offloading frees its storage, but it comes back.
+            yield life(call, node, self._saved(since, since) if key in left else turns, "saved")
 
     def _with_gradients(self, call: Call) -> set[int]:
         freed = call.had_gradients if self.assumptions.reuses_freed else ()

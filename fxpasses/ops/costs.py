@@ -1,7 +1,9 @@
 """What a value costs: in time to compute, as so many multiplications, and in bytes to save."""
 
+import math
 import operator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -10,8 +12,17 @@ from ..config import constants_for
 from ..graph.meta import WORK
 from ..graph.nodes import torch_name
 from ..graph.storage import is_view
-from ..graph.values import bytes_of, elements_of, nbytes, tensor_nodes, tensor_of, tensors_in
-from .registry import GATHERS, INDEX_RANGES, MULTIPLICATIONS
+from ..graph.values import (
+    bytes_of,
+    elements_of,
+    example_sizes,
+    is_symbolic,
+    nbytes,
+    tensor_nodes,
+    tensor_of,
+    tensors_in,
+)
+from .registry import ATTENTION_KERNELS, GATHERS, INDEX_RANGES, MULTIPLICATIONS
 
 WIDTHS = (1, 2, 4, 8, 16, 32)
 
@@ -35,6 +46,36 @@ def work(node: Node) -> int:
 
 def time_of(graph_module: GraphModule) -> int:
     return sum(map(work, graph_module.graph.nodes))
+
+
+class Growth:
+    """How the time of some graphs follows their symbolic sizes. With none it stays as it is."""
+
+    def __init__(self, *graph_modules: GraphModule) -> None:
+        # Sizes, their product for the example, and the work that is in proportion to that.
+        terms: dict[str, tuple[Sequence[Any], int, int]] = {}
+        extents = {node: _extent(node) for each in graph_modules for node in each.graph.nodes}
+        for node, sizes in extents.items() if any(extents.values()) else ():
+            *_, so_far = terms.get(key := str(sizes), (0,))
+            terms[key] = sizes, max(1, math.prod(example_sizes(sizes))), so_far + work(node)
+        self._terms = list(terms.values())
+
+    def scaled(self, time: int) -> int:
+        """From the example's sizes to those that are being assumed."""
+        total = sum(amount for _, _, amount in self._terms)
+        grown = sum(amount * math.prod(example_sizes(s)) // n for s, n, amount in self._terms)
+        return time * grown // total if total else time
+
+
+def _extent(node: Node) -> list[Any]:
+    """The symbolic sizes of its largest tensor that has any. Attention's has the keys' too."""
+    shapes = (
+        each.shape for each in tensors_in([node, *node.all_input_nodes]) if not each.is_nested
+    )
+    symbolic = (shape for shape in shapes if any(map(is_symbolic, shape)))
+    largest = max(symbolic, key=lambda shape: math.prod(example_sizes(shape)), default=())
+    keys = tensors_in(node.args)[2].shape[-2:-1] if node in ATTENTION_KERNELS else ()
+    return [size for size in (*largest, *keys) if is_symbolic(size)]
 
 
 def bytes_passed_over(node: Node) -> int:

@@ -74,6 +74,7 @@ FUSED_ATTENTION = Group(
     _scaled_dot_product_fused_attention_overrideable fxpasses.attention flex_attention"""
 )
 _ATTENTION_BACKWARD = Group(" ".join(f"{name}_backward" for name in FUSED_ATTENTION.names))
+ATTENTION_KERNELS = Group("", FUSED_ATTENTION, _ATTENTION_BACKWARD)
 ATTENTION = Group(
     """scaled_dot_product_attention multi_head_attention_forward
     _scaled_dot_product_attention_math_for_mps""",
@@ -115,7 +116,7 @@ MULTIPLICATIONS = Table(
     (_OTHER_MATMULS, formulas.multiplications_of_first),
     (GROUPED_GRADIENTS, formulas.multiplications_of_gradients),
     (CONVOLUTION_KERNELS, formulas.convolution_multiplications),
-    (Group("", FUSED_ATTENTION, _ATTENTION_BACKWARD), formulas.attention_multiplications),
+    (ATTENTION_KERNELS, formulas.attention_multiplications),
 )
 # The bytes that a kernel takes while it runs.
 SCRATCH = Table(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from .. import _torch, config
 from ..graph.builder import Builder
@@ -11,12 +11,12 @@ from ..graph.joint import user_outputs
 from ..graph.nodes import aten, input_index, inputs_of, outputs
 from ..graph.segments import Boundary
 from ..graph.storage import view_root
-from ..graph.values import device_of, tensor_nodes, tensor_of
+from ..graph.values import bytes_of, device_of, tensor_nodes, tensor_of
 from ..liveness.estimate import Estimate, estimate
 from ..liveness.graph_pair import pair_of
-from ..liveness.lifetimes import Profile
+from ..liveness.lifetimes import Lifetime, Profile
 from ..liveness.segment_chain import Option, SegmentOptions
-from ..ops.costs import time_of
+from ..ops.costs import Growth, time_of
 from ..plan import SegmentPlan
 from .split_graph import SplitGraph
 
@@ -89,9 +89,14 @@ def options_of(graph: SplitGraph, strategies: Strategies) -> SegmentOptions:
     first = _estimate(graph, graph.forward, graph.backward)
     roots = [view_root(node) for node in graph.saved]
     found = SegmentOptions(Profile(first.forward_lives), [], graph.names, [n.name for n in roots])
+    found.forward_time, found.forward_growth = time_of(graph.forward), Growth(graph.forward)
+    found.frees_tangents = _frees_tangents(graph)
+    found.offloadable = frozenset(_offloadable(graph))
     for offer in offers:
         told, names = len(graph.remarks), offer.plan.strategies
         option = _priced(offer, graph, strategies, max(first.forward))
+        if names and option.dropped == found.frontier[-1].dropped:
+            option.growth = found.frontier[-1].growth  # A loop hides its operators' sizes.
         if not names or strategies[names[-1]].pays(option, found.frontier[-1]):
             found.frontier.append(option)
         else:
@@ -99,10 +104,28 @@ def options_of(graph: SplitGraph, strategies: Strategies) -> SegmentOptions:
     for slot, (node, root) in enumerate(zip(graph.saved, roots, strict=True)):
         if root.op == "placeholder" and (index := input_index(root)) is not None:
             may_drop = node is root and root not in graph.ties and slot not in graph.as_in_forward
-            found.saved_inputs.setdefault(index, []).append(slot if may_drop else -1)
+            found.saved_inputs.setdefault(index, []).append(slot)
+            found.fixed |= set() if may_drop else {slot}
     results = user_outputs(graph.forward.graph).items()
     found.saved_outputs = [index for index, node in results if view_root(node) in roots]
     return found
+
+
+def _offloadable(graph: SplitGraph) -> dict[int, Node]:
+    """By slot, the storages on the device that nothing holds but what forward saves."""
+    device = device_of(graph.forward.graph.nodes)
+    return {
+        slot: view_root(node)
+        for slot, node in enumerate(graph.saved)
+        if (tensor := tensor_of(node)) is not None and tensor.device == device and bytes_of(node)
+        if view_root(node).op == "call_function" and not graph.is_callers(node)
+    }
+
+
+def _frees_tangents(graph: SplitGraph) -> bool:
+    """Whether they all come from later segments, and autograd holds them no longer than it must."""
+    are_own = {*user_outputs(graph.forward.graph)} <= {*graph.boundary.own_outputs}
+    return _torch.tracing.HANDS_OVER_TANGENTS and are_own and not graph.mutated
 
 
 def _save_ticket(graph: SplitGraph) -> None:
@@ -118,9 +141,13 @@ def _priced(offer: Option, graph: SplitGraph, strategies: Strategies, whole_peak
     # Forward makes the peak only where it needs more than backward.
     is_lower = max(live.forward) < (1 - config.LEAST_GAIN_OF_A_VARIANT) * whole_peak
     is_lean = is_lower and whole_peak > max(live.backward)
+    dropped = graph.dropped_by(offer.plan)
+    kept = dict.fromkeys(root for slot, root in _offloadable(graph).items() if slot not in dropped)
     return replace(
         offer,
-        dropped=graph.dropped_by(offer.plan),
+        dropped=dropped,
+        growth=Growth(graph.forward, backward),
+        offloadable=Profile([Lifetime(root, bytes_of(root), range(1), "saved") for root in kept]),
         held=Profile(live.saved),
         backward=Profile(live.backward_lives),
         time=time,
@@ -134,4 +161,5 @@ def _estimate(graph: SplitGraph, forward: GraphModule, backward: GraphModule) ->
     pair = pair_of(forward, backward, graph.num_outputs, Boundary(), is_for_inductor=fuses)
     saved = enumerate(outputs(forward.graph)[graph.num_outputs :])
     handed = {received[graph.positions[i]]: n for i, n in saved if tensor_of(n) is not None}
+    pair.passed_on = pair.outputs if _frees_tangents(graph) else ()
     return estimate(replace(pair, saved=handed, caller_holds_outputs=False, fuses=fuses))

@@ -63,6 +63,16 @@ class Share:
 
 
 @dataclass(frozen=True)
+class HostPlan:
+    """What a step offloads."""
+
+    limit: int = 0  # In bytes, and 0 without a host budget.
+    peak_bytes: int = 0
+    hidden_share: float = 0.0  # Of the time of copying, what is estimated to run beside compute.
+    live: Timeline = Timeline()
+
+
+@dataclass(frozen=True)
 class StepPlan:
     """What a budget does to the step that ends with this graph."""
 
@@ -73,6 +83,7 @@ class StepPlan:
     at_peak: tuple[Share, ...] = ()
     live: Timeline = Timeline()
     segments: tuple[SegmentPlan, ...] = ()  # In the order in which they run forward.
+    host: HostPlan = HostPlan()
 
     @property
     def fits(self) -> bool:

@@ -27,11 +27,14 @@ def render(graphs: list[GraphReport]) -> str:
         modules[MOST_MODULES:] = [(f"{len(rest)} others", total)]
     stock, ours = summary.curves(graphs)
     plan = summary.plan_of(graphs)
+    offloads = plan and plan.host.peak_bytes and plan.host.live.is_whole
     snapshots = [(n, each) for n, graph in enumerate(graphs, 1) for each in graph.snapshots]
     return _template().render(
         graphs=graphs,
         totals=summary.totals(graphs),
-        chart=Chart(stock, ours) if stock.peak[1] else None,
+        chart=Chart(stock=stock, fxpasses=ours) if stock.peak[1] else None,
+        offloading=plan and summary.offloading(plan),
+        host_chart=Chart(fxpasses=summary.host_curve(plan)) if plan and offloads else None,
         plan=plan,
         verdict=plan and summary.verdict(plan),
         curve=plan and TradeoffChart(plan),
@@ -93,10 +96,9 @@ class Axes:
 class Chart(Axes):
     """Live memory over a step."""
 
-    def __init__(self, stock: Curve, ours: Curve) -> None:
-        super().__init__(max(stock.peak[1], ours.peak[1]))
-        self.stock, self.ours = stock, ours
-        self.lines = [self._line("stock", stock), self._line("fxpasses", ours)]
+    def __init__(self, **curves: Curve) -> None:
+        super().__init__(max(1, *(curve.peak[1] for curve in curves.values())))
+        self.lines = [self._line(name, curve) for name, curve in curves.items()]
 
     def _line(self, name: str, curve: Curve) -> Line:
         corners = [(0, 0), *curve.points, (1, curve.points[-1][1]), (1, 0)]

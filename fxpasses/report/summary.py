@@ -74,6 +74,22 @@ def verdict(plan: StepPlan) -> str:
     return f"Budget {budget}: fits in {peak}, at {plan.chosen.time:.2f} of the time (estimated)."
 
 
+def offloading(plan: StepPlan) -> str:
+    """Empty without a host budget."""
+    host, start = plan.host, f"Host budget {format_bytes(plan.host.limit)}:"
+    if not host.peak_bytes:
+        return f"{start} nothing is offloaded." if host.limit else ""
+    return (
+        f"{start} {format_bytes(host.peak_bytes)} is offloaded, and {host.hidden_share:.0%} of the "
+        "copying is hidden behind compute (estimated)."
+    )
+
+
+def host_curve(plan: StepPlan) -> Curve:
+    """It has to be a plan that offloads."""
+    return _curve([(plan.host.live, 0)], [0.5])
+
+
 def curves(graphs: Sequence[GraphReport]) -> tuple[Curve, Curve]:
     """Without and with the passes, as if the graphs ran in order and then backward in reverse."""
     timed = [g for g in graphs if g.live_before.is_whole and g.live_after.is_whole]

@@ -10,7 +10,7 @@ from ..planning.budget import format_bytes
 from . import folding
 from .data import GraphReport
 from .folding import TensorGroup
-from .summary import headline, plan_of, verdict
+from .summary import headline, offloading, plan_of, verdict
 
 SCREEN = (120, 40)  # Columns and lines, where there is no terminal.
 SMALLEST_SCREEN = (80, 24)
@@ -103,7 +103,7 @@ def _plan_lines(graphs: list[GraphReport], *, full: bool) -> list[str]:
     shares = ["At that peak:"]
     shares += [f"{format_bytes(share.nbytes):>10}  {share.text}" for share in plan.at_peak]
     rest = (curve + shares if full else curve) if plan.fits else shares + curve
-    return [verdict(plan), plan.means, *rest]
+    return [verdict(plan), *filter(None, [offloading(plan)]), plan.means, *rest]
 
 
 def _paragraphs(*blocks: list[str]) -> list[str]:

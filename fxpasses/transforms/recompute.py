@@ -16,7 +16,7 @@ from ..graph.values import bytes_of, is_symbolic, sizes_among, tensors_in, value
 from ..liveness.estimate import estimate_forward
 from ..liveness.lifetimes import Profile
 from ..liveness.segment_chain import Option, Rerun
-from ..ops.costs import time_of, work
+from ..ops.costs import Growth, time_of, work
 from ..ops.recompute import draws, is_recomputable, packed_form_of, random_state_of, recomputed_from
 from ..ops.registry import DRAWN_FROM_STATE
 from ..plan import SegmentPlan
@@ -73,11 +73,11 @@ def rerun_of(graph: SplitGraph, last: Option, strategies: Strategies) -> Rerun |
             slots.append(slot)
         else:
             build.graph.erase_node(node)
-    time = time_of(rerun := build.module())
+    time, growth = time_of(rerun := build.module()), Growth(rerun)
     for name in last.plan.strategies:
         rerun = strategies[name].rerun(rerun, graph)
     live = estimate_forward(rerun.graph, fuses=graph.is_compiled)
-    return Rerun(rerun, slots, list(wanted), Profile(live.forward_lives), time)
+    return Rerun(rerun, slots, list(wanted), Profile(live.forward_lives), time, growth)
 
 
 def _save_anchors(graph: SplitGraph) -> list[Node]:

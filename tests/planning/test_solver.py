@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from fxpasses.plan import Choice, Cost, SegmentCosts
+from fxpasses.liveness.simulator import simulate
+from fxpasses.plan import NO_HOST, Bus, Choice, Cost, Host, Offload, SegmentCosts
 from fxpasses.planning.solver import fastest, lowest, tradeoffs
 
 
@@ -81,3 +82,56 @@ def test_a_backward_that_retains_the_graph_holds_every_segment(seed):
     least = min(map(peak_of, itertools.product(*(segment.options for segment in segments))))
     assert least <= peak_of(picked) <= found.peak <= 1.05 * least
     assert fastest(segments, least - 1, True) is None
+
+
+def with_a_bus(seed):
+    draw = random.Random(seed).randint
+    return tuple(
+        segment._replace(
+            input_bytes=(size := draw(1, 15) * bool(index)),
+            input_cost=Cost(0, 0, 20, draw(5, 25)),
+            forward_time=draw(0, 8),
+            offloadable_input=size,
+            offloadable=tuple(option.held for option in segment.options),
+            bus=Bus(per_byte=seed % 2, per_copy=1),
+        )
+        for index, segment in enumerate(random_segments(seed))
+    )
+
+
+@pytest.mark.parametrize("retains", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_both_limits_hold_and_a_host_never_makes_it_slower(seed, retains):
+    segments = with_a_bus(seed)
+    for host in (Host(10), Host(40), Host(1000), Host(1000, is_sparing=True)):
+        least = lowest(segments, retains, host)
+        assert least.peak <= lowest(segments, retains).peak
+        for limit in range(least.peak, 250, 23):
+            found, without = (fastest(segments, limit, retains, n) for n in (host, NO_HOST))
+            assert found == simulate(segments, found.choices, retains)
+            assert found.peak <= limit
+            assert found.host_bytes <= host.limit
+            assert without is None or found.time <= without.time
+            assert not (host.is_sparing and without and found.host_bytes)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_with_an_ample_host_no_schedule_is_lower(seed):
+    segments = with_a_bus(seed)[:3]
+    kept = [Choice(option, False, offloads) for option in range(3) for offloads in Offload]
+    every = (simulate(segments, choices) for choices in itertools.product(kept, repeat=3))
+    assert lowest(segments, host=Host(1000)).peak <= min(each.peak for each in every)
+
+
+def test_a_copy_is_hidden_only_where_there_is_room_and_a_slow_bus_loses_to_recomputing():
+    def step(per_byte):
+        options = Cost(100, 110, 130, 3000), Cost(0, 110, 130, 4000)
+        return (
+            SegmentCosts(options, forward_time=1000, offloadable=(100, 0), bus=Bus(per_byte, 0)),
+        ) * 8
+
+    roomy, tight = (fastest(step(2), limit, host=Host(1000)) for limit in (230, 229))
+    assert (roomy.hidden_share, roomy.peak) == (1, 230)
+    assert tight.host_bytes and not any(choice.is_prefetched for choice in tight.choices)
+    assert roomy.time < tight.time < fastest(step(2), 229).time
+    assert fastest(step(50), 230, host=Host(1000)).host_bytes == 0

@@ -10,7 +10,8 @@ import torch
 
 import fxpasses
 from fxpasses import config
-from fxpasses.runtime.budget import auto, free_memory
+from fxpasses.runtime import free_memory
+from fxpasses.runtime.budget import auto
 from fxpasses.scoped import setting
 
 from ..backend.test_budget import (  # noqa: F401

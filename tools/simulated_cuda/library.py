@@ -1,6 +1,7 @@
 """The variables of the preloaded stand-in, whose source is in `stand_in/`."""
 
 import ctypes
+import functools
 import os
 
 
@@ -18,12 +19,30 @@ def reads() -> int:
     return _variable("simulated_reads").value
 
 
+def pinned_bytes() -> int:
+    """What the host's allocator has asked CUDA for, and not given back."""
+    function = stand_in().simulated_pinned_bytes
+    function.restype = ctypes.c_size_t
+    return function()
+
+
+def is_device_pointer(address: int) -> bool:
+    function = stand_in().is_device_pointer
+    function.restype = ctypes.c_bool
+    return function(ctypes.c_void_p(address))
+
+
 def make_all_copies_real() -> None:
     """Tensors that are copied to the device then take up the host's memory."""
     _variable("simulated_copy_limit").value = -1
 
 
-def _variable(name: str) -> ctypes.c_size_t:
+@functools.cache
+def stand_in() -> ctypes.CDLL:
     if not is_simulated():
         raise RuntimeError("CUDA is not simulated: run this command through scripts/simulate-cuda")
-    return ctypes.c_size_t.in_dll(ctypes.CDLL(os.environ["SIMULATED_CUDA"]), name)
+    return ctypes.CDLL(os.environ["SIMULATED_CUDA"])
+
+
+def _variable(name: str) -> ctypes.c_size_t:
+    return ctypes.c_size_t.in_dll(stand_in(), name)

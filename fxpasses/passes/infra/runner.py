@@ -14,7 +14,7 @@ from ...graph.describe import source_of
 from ...graph.segments import Segment
 from ...liveness.segment_chain import SegmentChain
 from ...planning.ownership import Halves
-from ...runtime.budget.manager import OnPlan
+from ...runtime.budget.entry import OnPlan
 from ...scoped import setting
 from .base import Pass
 from .cache_key import cache_key

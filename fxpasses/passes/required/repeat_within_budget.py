@@ -14,7 +14,7 @@ from ...graph.values import bytes_of, tensor_nodes, value_of
 from ...liveness.estimate import estimate_forward
 from ...liveness.lifetimes import Profile
 from ...liveness.segment_chain import Option, SegmentOptions
-from ...ops.costs import time_of
+from ...ops.costs import Growth, time_of
 from ...planning.split_graph import SplitGraph
 from ...planning.strategies import options_of
 from ...transforms import STRATEGIES
@@ -49,7 +49,7 @@ class RepeatWithinBudget(Pass):
             return False
         if context.backward is None:
             live = estimate_forward(graph_module.graph, fuses=is_compiled)
-            only = Option(time=time_of(graph_module))
+            only = Option(time=time_of(graph_module), growth=Growth(graph_module))
             context.options = SegmentOptions(Profile(live.forward_lives), [only])
             return False
         count = len(outputs(graph_module.graph)[context.num_forward_outputs :])

@@ -1,6 +1,7 @@
 """The records of a backend's graphs, each at its place in the step, and the plan that ran."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,16 +16,20 @@ from torch.fx import GraphModule
 from ... import _torch
 from ...graph.storage import storage_of
 from ...graph.values import tensor_of
+from ...liveness.calls import Call
 from ...liveness.segment_chain import SegmentChain
 from ...liveness.step_model import StepModel
-from ...plan import Choice, Schedule
-from ...planning.budget import Budget, shares_of_peak
+from ...plan import Choice, Offload, Schedule
+from ...planning.budget import Budget
+from ...planning.refusal import shares_of_peak
 from ...planning.solver import tradeoffs
-from ..data import KEPT, GraphReport, SavedTensor, Share, StepPlan, Timeline, Tradeoff
+from ..data import KEPT, GraphReport, HostPlan, SavedTensor, Share, StepPlan, Timeline, Tradeoff
 from .recorder import Recorder, identity_of
 from .usage import Place, thinned
 
 RERUN = "the segment before runs again to compute it, to meet the budget"
+OFFLOADED = "it is offloaded to the host, to meet the budget"
+LABELS = {Offload.INPUT: ["with the input offloaded"], Offload.ALL: ["offloaded whole"]}
 
 
 def _is_held_by_autograd(tensor: torch.Tensor) -> bool:
@@ -74,7 +79,7 @@ class Journal:
         for chain, call in firsts.items():
             index, saved = self._chains[chain]
             choices = [choice for each, _, _, choice in model.chosen(schedule) if each is call]
-            graphs[index] = _without(graphs[index], _dropped(chain, choices, saved))
+            graphs[index] = _without(graphs[index], _dropped(call, choices, saved))
         *_, last = (self._chains[call.chain][0] for call in model.calls if call.chain in firsts)
         graphs[last] = replace(graphs[last], plan=_step_plan(model, schedule, budget))
         return graphs
@@ -96,15 +101,16 @@ def _label(code: CodeType | None) -> str:
 
 
 def _dropped(
-    chain: SegmentChain, choices: Sequence[Choice], saved: Sequence[Sequence[SavedTensor]]
+    call: Call, choices: Sequence[Choice], saved: Sequence[Sequence[SavedTensor]]
 ) -> list[tuple[SavedTensor, str]]:
     found = []
-    segments = zip(chain.options, chain.droppable, choices, saved, strict=False)
-    for own, inputs, choice, rows in segments:
+    segments = zip(call.chain.options, call.chain.droppable, choices, saved, strict=False)
+    for index, (own, inputs, choice, rows) in enumerate(segments):
         option = own.frontier[choice.option]
         fate = f"its segment is {' and '.join(option.labels)}, to meet the budget"
         fates = dict.fromkeys(option.dropped, fate)
         fates |= {slot: RERUN for slots in inputs.values() for slot in slots if choice.drops_input}
+        fates |= dict.fromkeys(call.offloaded_slots(index, choice), OFFLOADED)
         by_name = {own.storages[slot]: fate for slot, fate in fates.items()}
         found += [(row, by_name[row.node]) for row in rows if row.node in by_name]
     return found
@@ -129,12 +135,21 @@ def _step_plan(model: StepModel, chosen: Schedule, budget: Budget) -> StepPlan:
     def tradeoff(way: Schedule) -> Tradeoff:
         return Tradeoff(way.peak, round(way.time / ways[-1].time, 3) if way.time else 1.0)
 
-    ways = tradeoffs(model.open_costs, model.assumptions.retains)
+    host = model.assumptions.host
+    ways = tradeoffs(model.open_costs, model.assumptions.retains, host)
     segments, counts = [], Counter[str]()
     for call, _, option, choice in model.chosen(chosen):
         if not call.is_eager:
-            segments.append(replace(option.plan, drops_input=choice.drops_input))
+            plan = replace(option.plan, drops_input=choice.drops_input)
+            offloads = choice.offloads.name.lower()
+            segments.append(replace(plan, offloads=offloads, is_prefetched=choice.is_prefetched))
             counts.update([*option.labels, *["with the input recomputed"] * choice.drops_input])
+            counts.update(LABELS.get(choice.offloads, ()))
+    live, sums = list(model.timelines(chosen)), itertools.accumulate(chosen.offloaded)
+    on_host = [[[n] * len(half) for half in halves] for n, halves in zip(sums, live, strict=True)]
+    hosted = HostPlan(
+        host.limit, chosen.host_bytes, round(chosen.hidden_share, 3), _joined(on_host)
+    )
     used = ", ".join(f"{count} {label}" for label, count in counts.items())
     return StepPlan(
         limit=max(1, budget if isinstance(budget, int) else chosen.peak),
@@ -142,6 +157,14 @@ def _step_plan(model: StepModel, chosen: Schedule, budget: Budget) -> StepPlan:
         tradeoffs=tuple(sorted({*map(tradeoff, (*ways, chosen))}, key=dataclasses.astuple)),
         means=f"Of {len(segments)} segment(s): {used or 'none recomputes more than it must'}.",
         at_peak=tuple(Share(*row) for row in shares_of_peak(model, chosen)),
-        live=Timeline(*(thinned([*half, half[-1]]) for half in model.timeline(chosen))),
+        live=_joined(live),
         segments=tuple(segments),
+        host=hosted if host.limit else HostPlan(),
     )
+
+
+def _joined(segments: Sequence[Sequence[Sequence[int]]]) -> Timeline:
+    """From each segment's forward and backward to the step's."""
+    forward = [total for halves in segments for total in halves[0]]
+    backward = [total for halves in reversed(segments) for total in halves[1]]
+    return Timeline(*(thinned([*half, half[-1]]) for half in (forward, backward)))

@@ -21,7 +21,7 @@ from ...passes.infra.base import is_builtin
 from ...passes.recompute_cheap_activations import RECOMPUTED
 from ...passes.tile_large_tensors import TileLargeTensors
 from ...planning.ownership import Halves
-from ...runtime.budget.manager import OnPlan
+from ...runtime.budget.entry import OnPlan
 from ..data import KEPT, GraphReport, SavedTensor, Snapshot
 from .usage import Place, Usage, chained, relocated, row_of, usage_of
 

@@ -14,9 +14,11 @@ from ...liveness.segment_chain import SegmentChain
 from ...planning.budget import Budget
 from ...scoped import setting
 from ..chain import size_listener
+from ..offload.pool import PinnedPool
 from .auto import stepped_optimizers
 from .eager_code import between_eager_code, count_as_eager, is_watched
-from .manager import BudgetManager, OnPlan, manager_for, waiting_parameters
+from .entry import OnPlan
+from .manager import BudgetManager, manager_for, waiting_parameters
 from .segment_state import upcoming
 
 
@@ -28,6 +30,7 @@ class WithinBudget:
     on_plan: OnPlan | None
     holds_outputs: bool  # What a graph returns at a break seldom outlives the compiled call.
     written: Sequence[int]  # The inputs that it may write to.
+    pool: PinnedPool | None
 
     def __post_init__(self) -> None:
         _count_optimizer_steps()
@@ -40,7 +43,7 @@ class WithinBudget:
             between_eager_code(manager, args, [args[i] for i in self.written]) as scope,
             manager.lock,
         ):
-            call = Call(self.chain, args)
+            call = Call(self.chain, args, self.pool.bus if self.pool else None)
             try:
                 results = self._run(call, args, manager, scope)
             except BaseException:
@@ -52,7 +55,9 @@ class WithinBudget:
 
     def _run(self, call: Call, args: Sequence[Any], manager: BudgetManager, scope: object) -> Any:
         call.sizes = self.chain.symbols.before_told(call.sizes)
-        if not (states := manager.admit(call, scope, self.on_plan)):
+        if not (
+            states := manager.admit(call, scope, self.on_plan, self.pool if call.bus else None)
+        ):
             return self.function(*args)
         # The end of the compiled call makes up for a plan that is left out.
         if not (is_watched() and manager.claim(call, sum(call.sized.whole_forward))):

@@ -15,7 +15,7 @@ from ...config import constants_for
 from ...liveness.step_model import StepModel
 from ...planning.budget import format_bytes
 from ...planning.solver import fastest
-from .free_memory import free_bytes, release_freed, scattered_bytes, stop_splitting_large_blocks
+from ..free_memory import free_bytes, release_freed, scattered_bytes, stop_splitting_large_blocks
 
 log = logging.getLogger("fxpasses.auto")
 log.setLevel(logging.INFO)
@@ -80,6 +80,8 @@ class AutoBudget:
             f"peak at {format_bytes(ran.peak)}, at {price:.2f} of the time with no limit "
             "(estimated)."
         )
+        if ran.host_bytes:
+            line += f" It offloads {format_bytes(ran.host_bytes)} to the host."
         if log.hasHandlers():
             log.info("%s", line)
         else:  # Python would drop it.

@@ -1,14 +1,14 @@
 """Holding a budget over a step, however many graphs it calls.
 
 No step is foreseen. Whenever more is known, all that waits for backward is planned anew, and
-earlier graphs drop what the new plan no longer keeps. That is before a graph runs, once a size
-that depends on data is known, when eager code needs room, and when a backward starts.
+earlier graphs drop or offload what the new plan no longer keeps. That is before a graph runs, once
+a size that depends on data is known, when eager code needs room, and when a backward starts.
 """
 
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,25 +22,14 @@ from ...liveness.simulator import simulate
 from ...liveness.step_model import Assumptions, StepModel
 from ...ops.dispatch import is_plain
 from ...plan import Schedule
-from ...planning.budget import Budget, refusal
+from ...planning.budget import Budget
+from ...planning.refusal import refusal
 from ...planning.solver import lowest, within
+from ..offload.pool import PinnedPool
 from .auto import AutoBudget
+from .entry import Entry, OnPlan, states_of
+from .offloading import host_of, note_left_inputs, offloaded_by, place_prefetches, reserve
 from .segment_state import SegmentState
-
-# It hears of each plan, which the model's calls have just adopted.
-OnPlan = Callable[[StepModel, Budget], None]
-
-
-@dataclass(eq=False)
-class _Entry:
-    call: Call
-    scope: object  # The compiled call that it is a part of.
-    states: Sequence["weakref.ref[SegmentState]"] = ()
-    on_plan: OnPlan | None = None
-
-    @property
-    def waits(self) -> bool:
-        return any(ref() for ref in self.states)
 
 
 @dataclass
@@ -61,13 +50,14 @@ class BudgetManager:
         self._auto = AutoBudget(device) if budget == "auto" else None
         # It is held while a graph's forward or a segment's backward runs, on whichever thread.
         self.lock = threading.RLock()
-        self._entries: list[_Entry] = []
+        self._entries: list[Entry] = []
         self._planned_peak = 0
         # How high forward may go with no new plan, and a bound on what is alive now.
         self._ceiling = self._level = 0
         self.is_behind = False  # Whether anything has run since the last plan, on a claim.
         self._backwards: set[int] = set()  # Those that have been planned for.
         self._retained = _Retained()
+        self._has_reloaded = False
         _every_manager.add(self)
 
     def waiting(self, scope: object = None) -> list[Call]:
@@ -84,7 +74,9 @@ class BudgetManager:
         """Graphs with no backward have one way to run, which only a size can refuse."""
         return isinstance(self.budget, int) or any(call.has_backward for call in calls)
 
-    def admit(self, call: Call, scope: object, on_plan: OnPlan | None) -> list[SegmentState]:
+    def admit(
+        self, call: Call, scope: object, on_plan: OnPlan | None, pool: PinnedPool | None
+    ) -> list[SegmentState]:
         """Nothing is returned if there is nothing to plan."""
         with self.lock:
             if not self.bounds([*self.waiting(scope), call]):
@@ -94,17 +86,20 @@ class BudgetManager:
             states: list[SegmentState] = []
             for droppable in call.chain.droppable:
                 earlier = weakref.ref(states[-1]) if states else None
-                states.append(SegmentState(self._run_backward, droppable, earlier))
-            self._add(_Entry(call, scope, [*map(weakref.ref, states)], on_plan))
+                states.append(SegmentState(self._run_backward, droppable, earlier, pool))
+            self._add(Entry(call, scope, [*map(weakref.ref, states)], on_plan, pool))
             return states
 
     def add_eager(self, call: Call, scope: object) -> None:
         with self.lock:
             self.waiting(scope)
-            self._add(_Entry(call, scope))
+            self._add(Entry(call, scope))
 
     def withdraw(self, call: Call) -> None:
         with self.lock:
+            for entry in (entry for entry in self._entries if entry.call is call):
+                for state in entry.alive():
+                    state.offloaded = None
             self._entries = [entry for entry in self._entries if entry.call is not call]
 
     def plan(self, *, holds_outputs: bool = False, may_hope: bool = True) -> Schedule:
@@ -134,44 +129,68 @@ class BudgetManager:
             if (calls := self.waiting()) and self.budget != "min":
                 self._follow(*self._solved([*calls, ExpectedCall(nbytes)], Assumptions()))
 
-    def _add(self, entry: _Entry) -> None:
+    def _add(self, entry: Entry) -> None:
         if self._auto and not self._entries:
             self._auto.measure()
+        self._evict()
         self._entries.append(entry)
+
+    def _evict(self) -> None:
+        """A backward may have fetched tensors for a segment that it then did not reach."""
+        if self._has_reloaded:
+            self._has_reloaded = False
+            for offloaded in (each for entry in self._entries for each in offloaded_by(entry)):
+                offloaded.evict()
 
     def _run_backward(self, state: SegmentState, inputs: list[Any]) -> Any:
         with self.lock:
             if (task := _torch.backward_id()) not in self._backwards:
+                self._put_last(state)
                 self._plan_backward(task)
-            state.restore_input()
+            state.restore()
+            self._has_reloaded |= state.offloaded is not None
+            if (upcoming := state.prefetches and state.prefetches()) and upcoming.offloaded:
+                self._has_reloaded = True
+                upcoming.offloaded.reload()
             assert state.variants is not None
             gradients = state.variants.backward(state.choice.option)(inputs)
             if _torch.backward_retains_graph():
-                state.take(state.choice)  # The input that was recomputed would stay too.
+                state.drop(state.choice)  # What was recomputed or reloaded would stay too.
                 storages = (each.untyped_storage() for each in gradients if is_plain(each))
                 self._retained.gradients += map(weakref.ref, storages)
             return gradients
 
+    def _put_last(self, first: SegmentState) -> None:
+        """Backward starts there, so later calls that still wait are held until it is over."""
+        own = next((entry for entry in self._entries if first in entry.alive()), None)
+        later = self._entries[self._entries.index(own) + 1 :] if own else []
+        passed = {entry.scope for entry in later if entry.waits} - {own and own.scope}
+        self._entries.sort(key=lambda entry: not (entry.scope in passed and entry in later))
+
     def _plan_backward(self, task: int) -> None:
         calls = self.waiting()
         self._backwards.add(task)
+        self._evict()
         certain = Assumptions(
             is_certain=True,
             retains=_torch.backward_retains_graph(),
             earlier_gradients=self._retained.nbytes(),
             accumulates=_torch.backward_accumulates(),
             reuses_freed=self._auto is not None,
+            host=host_of(self._entries),
         )
         model = StepModel(calls, certain)
         limit = self.limit if isinstance(self.limit, int) else self._planned_peak
         if simulate(model.costs, model.choices, certain.retains).peak <= limit:
             self._announce(model)
         else:
-            if within(model.costs, self.limit, certain.retains) is None:
+            if within(model.costs, self.limit, certain.retains, certain.host) is None:
                 gc.collect()  # Compiling leaves cycles, which hold the first step's outputs.
             # Another backward will follow one that retains the graph, so leave room if possible.
             left = certain.earlier_gradients + (model.gradient_bytes() if certain.retains else 0)
             self._plan(replace(certain, earlier_gradients=left), certain)
+        if certain.host.limit:
+            place_prefetches(self._entries, model)
         if self._auto:
             self._auto.backward_starts(model, limit)
 
@@ -189,25 +208,36 @@ class BudgetManager:
 
     def _solved(self, calls: list[Call], known: Assumptions) -> tuple[StepModel, Schedule]:
         """Code may take more than the model said, so it plans until its variants are compiled."""
+        for entry in self._entries:
+            note_left_inputs(entry)
+        known = replace(known, host=host_of(self._entries))
         while True:
             model = StepModel(calls, known)
             aim, most = self._auto.limits(model) if self._auto else (self.budget, self.budget)
-            fitting = within(model.costs, aim, known.retains)
-            schedule = fitting or lowest(model.costs, known.retains)
+            fitting = within(model.costs, aim, known.retains, known.host)
+            schedule = fitting or lowest(model.costs, known.retains, known.host)
             self.limit = aim if fitting else most
             choices = iter(schedule.choices)
             if not sum(call.prepare([next(choices) for _ in call.choices]) for call in calls):
                 return model, schedule
 
     def _follow(self, model: StepModel, schedule: Schedule) -> None:
-        states = {entry.call: entry.states for entry in self._entries}
-        for place, (call, index, _, choice) in enumerate(model.chosen(schedule)):
-            if not states.get(call) or (state := states[call][index]()) is None:
+        changed = []
+        for place, state in enumerate(states_of(self._entries, model)):
+            (call, index), choice = model.places[place], schedule.choices[place]
+            if state is None:
                 continue
             if index >= call.ran:
                 state.choice, state.is_lean = choice, model.needs_lean(schedule, place)
             elif choice != state.choice:
-                state.take(choice)
+                state.drop(choice)
+                changed.append(state)
+            elif state.offloaded:
+                state.offloaded.wait()  # The new plan has no room for a copy that is under way.
+            state.to_offload = call.offloaded_slots(index, choice) if state.pool else ()
+        reserve(self._entries, model, schedule)
+        for state in changed:
+            state.offload()
         model.adopt(schedule)
         self._planned_peak, self.is_behind = schedule.peak, False
         self._ceiling = (

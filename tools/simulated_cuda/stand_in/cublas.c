@@ -37,8 +37,13 @@ LAUNCHES(cublasZdotc_v2)
 LAUNCHES(cublasZdotu_v2)
 LAUNCHES(cublasDotEx)
 LAUNCHES(cublasSgemmEx)
-LAUNCHES(cublasGemmEx)
 LAUNCHES(cublasGemmStridedBatchedEx)
+
+int cublasGemmEx(void *handle, int transposes_a, int transposes_b, int m, int n, int k) {
+  simulated_launches++;
+  take_seconds((double)m * n * k / MULTIPLICATIONS_A_SECOND);
+  return 0;
+}
 
 CREATES(cublasLtMatmulDescCreate)
 CREATES(cublasLtMatmulPreferenceCreate)

@@ -1,4 +1,4 @@
-// Device memory is address space of the host. A page costs nothing until it is touched.
+// Device memory and pinned memory are address space. A page costs nothing until it is touched.
 #include <pthread.h>
 #include <sys/mman.h>
 
@@ -14,49 +14,54 @@ typedef struct Segment {
   struct Segment *next;
 } Segment;
 
-static Segment *segments;
-static size_t used;
+typedef struct {
+  Segment *segments;
+  size_t used, capacity;
+} Memory;
+
+static Memory device = {.capacity = DEVICE_BYTES}, pinned = {.capacity = SIZE_MAX};
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static Segment **link_to(const char *pointer) {
-  Segment **link = &segments;
+static Segment **link_to(Memory *memory, const char *pointer) {
+  Segment **link = &memory->segments;
   while (*link && !((*link)->start <= pointer && pointer < (*link)->start + (*link)->size))
     link = &(*link)->next;
   return link;
 }
 
-bool is_device_pointer(const void *pointer) {
+static bool has(Memory *memory, const void *pointer) {
   pthread_mutex_lock(&lock);
-  bool found = *link_to(pointer);
+  bool found = *link_to(memory, pointer);
   pthread_mutex_unlock(&lock);
   return found;
 }
 
-cudaError_t cudaMalloc(void **pointer, size_t size) {
+static cudaError_t allocate(Memory *memory, void **pointer, size_t size) {
   *pointer = NULL;
   if (!size) return cudaSuccess;
   pthread_mutex_lock(&lock);
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   char *start = MAP_FAILED;
-  if (size <= DEVICE_BYTES - used) start = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (size <= memory->capacity - memory->used)
+    start = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (start != MAP_FAILED) {
     Segment *segment = malloc(sizeof *segment);
-    *segment = (Segment){start, size, segments};
-    segments = segment;
-    used += size;
+    *segment = (Segment){start, size, memory->segments};
+    memory->segments = segment;
+    memory->used += size;
     *pointer = start;
   }
   pthread_mutex_unlock(&lock);
   return *pointer ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
-cudaError_t cudaFree(void *pointer) {
+static cudaError_t release(Memory *memory, void *pointer) {
   pthread_mutex_lock(&lock);
-  Segment **link = link_to(pointer), *segment = *link;
+  Segment **link = link_to(memory, pointer), *segment = *link;
   bool valid = segment || !pointer;
   if (segment) {
     munmap(segment->start, segment->size);
-    used -= segment->size;
+    memory->used -= segment->size;
     *link = segment->next;
     free(segment);
   }
@@ -64,8 +69,19 @@ cudaError_t cudaFree(void *pointer) {
   return valid ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+bool is_device_pointer(const void *pointer) { return has(&device, pointer); }
+size_t simulated_pinned_bytes(void) { return pinned.used; }
+
+cudaError_t cudaMalloc(void **pointer, size_t size) { return allocate(&device, pointer, size); }
+cudaError_t cudaFree(void *pointer) { return release(&device, pointer); }
+cudaError_t cudaFreeHost(void *pointer) { return release(&pinned, pointer); }
+
+cudaError_t cudaHostAlloc(void **pointer, size_t size, unsigned flags) {
+  return allocate(&pinned, pointer, size);
+}
+
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
-  *available = DEVICE_BYTES - used;
+  *available = DEVICE_BYTES - device.used;
   *total = DEVICE_BYTES;
   return cudaSuccess;
 }
@@ -75,6 +91,9 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const vo
   if (is_device_pointer(pointer)) {
     out->type = cudaMemoryTypeDevice;
     out->devicePointer = (void *)pointer;
+  } else if (has(&pinned, pointer)) {
+    out->type = cudaMemoryTypeHost;
+    out->hostPointer = (void *)pointer;
   }
   return cudaSuccess;
 }
@@ -91,7 +110,13 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyK
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  return cudaMemcpy(to, from, size, kind);
+  bool is_to_host = kind == cudaMemcpyDeviceToHost;
+  if (kind == cudaMemcpyDeviceToDevice || !has(&pinned, is_to_host ? to : from))
+    return cudaMemcpy(to, from, size, kind);
+  tell(COPY, stream, to, from, size);
+  take_seconds(size / BUS_BYTES_A_SECOND);
+  // Filling it with zeros would take the memory that is only simulated.
+  return size <= simulated_copy_limit ? cudaMemcpy(to, from, size, kind) : cudaSuccess;
 }
 
 cudaError_t cudaMemset(void *to, int value, size_t size) {
@@ -103,12 +128,6 @@ cudaError_t cudaMemset(void *to, int value, size_t size) {
 cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream) {
   return cudaMemset(to, value, size);
 }
-
-cudaError_t cudaHostAlloc(void **pointer, size_t size, unsigned flags) {
-  return posix_memalign(pointer, 4096, size) ? cudaErrorMemoryAllocation : cudaSuccess;
-}
-
-cudaError_t cudaFreeHost(void *pointer) { free(pointer); return cudaSuccess; }
 
 SUCCEEDS(cudaHostRegister)
 SUCCEEDS(cudaHostUnregister)

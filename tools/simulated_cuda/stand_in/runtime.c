@@ -1,4 +1,4 @@
-// The CUDA runtime's streams, events and launches. Kernels are counted and never run.
+// The CUDA runtime's errors and launches. Kernels are counted and never run.
 // A call that is missing here reaches the real runtime, which fails for want of a driver.
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -7,7 +7,6 @@
 
 SUCCEEDS(cudaGetLastError)
 SUCCEEDS(cudaPeekAtLastError)
-SUCCEEDS(cudaDeviceSynchronize)
 
 const char *cudaGetErrorString(cudaError_t error) {
   switch (error) {
@@ -26,58 +25,6 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **function
     *status = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return cudaSuccess;
 }
-
-// Streams
-
-CREATES(cudaStreamCreate)
-CREATES(cudaStreamCreateWithFlags)
-CREATES(cudaStreamCreateWithPriority)
-SUCCEEDS(cudaStreamDestroy)
-SUCCEEDS(cudaStreamQuery)
-SUCCEEDS(cudaStreamSynchronize)
-SUCCEEDS(cudaStreamWaitEvent)
-SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
-
-cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
-  *least = 0;
-  *greatest = -5;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) {
-  *priority = 0;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
-                                     unsigned long long *id, cudaGraph_t *graph,
-                                     const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
-                                     size_t *count) {
-  return cudaStreamIsCapturing(stream, status);
-}
-
-// Events
-
-CREATES(cudaEventCreate)
-CREATES(cudaEventCreateWithFlags)
-SUCCEEDS(cudaEventDestroy)
-SUCCEEDS(cudaEventQuery)
-SUCCEEDS(cudaEventRecord)
-SUCCEEDS(cudaEventRecordWithFlags)
-SUCCEEDS(cudaEventSynchronize)
-
-// A constant, so that a choice made by timing is always the same. Callers divide by it.
-cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
-  *milliseconds = 1;
-  return cudaSuccess;
-}
-
-// Kernels
 
 SUCCEEDS(__cudaPushCallConfiguration)
 SUCCEEDS(__cudaPopCallConfiguration)

@@ -1,11 +1,25 @@
-"""Adapts Inductor in each process of a simulated command, when its modules are first imported."""
+"""Adapts some modules in each process of a simulated command, when they are first imported."""
 
 import importlib.machinery
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from tools.simulated_cuda.inductor import ADAPTERS
+from tools.simulated_cuda import inductor, library, ordering
+
+HOST_BYTES = 256 * 2**30
+
+
+def with_a_large_host(pool: ModuleType) -> None:
+    """Pinned memory is address space alone, so this machine's own memory is no limit to it."""
+    pool.free_on_host = lambda ranks=None: HOST_BYTES - library.pinned_bytes()
+
+
+ADAPTERS = inductor.ADAPTERS | {
+    "torch": ordering.listen,
+    "torch._inductor.output_code": ordering.watch_graphs,
+    "fxpasses.runtime.offload.pool": with_a_large_host,
+}
 
 
 class AdaptingLoader(importlib.machinery.SourceFileLoader):

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from ... import _torch, config
-from ...errors import FxPassesError
+from .. import _torch, config
+from ..errors import FxPassesError
 
 M_MMAP_THRESHOLD = -3  # As in malloc.h.
 CGROUPS = Path("/sys/fs/cgroup")
@@ -23,11 +23,16 @@ CGROUP_VERSIONS = {
 }
 
 
+def free_on_host(ranks: int | None = None) -> int:
+    """This process's share among so many, which by default are the machine's ranks."""
+    ranks = ranks or int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    shared = min([psutil.virtual_memory().available, *_left_by_containers()])
+    return min([shared // ranks, *_left_by_rlimits()])
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        shared = min([psutil.virtual_memory().available, *_left_by_containers()])
-        return min([shared // ranks, *_left_by_rlimits()])
+        return free_on_host()
     if device.type != "cuda":
         raise FxPassesError(
             f'memory_budget="auto" cannot tell how much is free on the {device.type} device; '
