@@ -1,6 +1,7 @@
 """Gradients, peak memory and step time on a real GPU, beside stock Inductor and checkpointing."""
 
 import argparse
+import contextlib
 import functools
 import itertools
 import math
@@ -14,8 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import save_on_cpu
 
 import fxpasses
+from fxpasses.report.summary import offloading
 from tools.simulated_cuda.library import is_simulated
 
 from .gradients import gradients_of, relative_error
@@ -31,18 +34,24 @@ PARTS = {
         *("Checkpointed peak, MiB", "Within it: peak", "Within it: time"),
         *("`min`: peak", "`min`: time", "Error, budgets"),
     ],
+    "offloading": [
+        *("`save_on_cpu` peak, MiB", "With a host: peak", "With a host: time"),
+        *("Host and `min`: peak", "Host and `min`: time", "Error, offloading"),
+    ],
 }
+UNDER_BUDGETS = "budgets", "offloading"
 LEGEND = {
     "gradients": "Errors are the gradients' distance from eager's, over their norm.",
     "memory": "Peaks are ratios to stock Inductor.",
     "time": "Times are ratios to stock Inductor.",
     "budgets": "Under budgets, peaks and times are ratios to checkpointing.",
+    "offloading": "With a host, they are ratios to checkpointing under `save_on_cpu`.",
 }
 # bfloat16 rounds by 2**-8. A deep model amplifies that, so stock's error sets the bar above this.
 TOLERANCE = 0.02
 SECONDS_A_ROUND = 0.05
-# With no rows named. Between them they have dropout, LoRA and a chunked head.
-FIRST_ROWS = ["bert_large", "llama_8b_lora", "qwen_05b"]
+# With no rows named. Between them they have dropout, LoRA, a long row and a tied head.
+FIRST_ROWS = ["bert_large", "llama_8b_long", "qwen_05b"]
 
 Functions = dict[str, Callable[..., Any]]
 Figures = dict[str, tuple[Any, ...]]  # By part, in the order of its columns.
@@ -102,7 +111,9 @@ def times(job: Job, functions: Functions, settings: Settings) -> tuple[float, fl
     return 1000 * seconds, ratios["checkpointed"], ratios["fxpasses"]
 
 
-def under_budgets(job: Job, functions: Functions, settings: Settings) -> tuple[float, ...]:
+def under_budgets(
+    job: Job, functions: Functions, settings: Settings, host_budget: str | None = None
+) -> tuple[float, ...]:
     """Within checkpointing's peak, and with "min". It raises unless each holds.
 
     The error is against stock, whose dropout masks a budget has to keep.
@@ -114,20 +125,25 @@ def under_budgets(job: Job, functions: Functions, settings: Settings) -> tuple[f
         return found
 
     def within(budget: int | str) -> tuple[Callable[..., Any], int]:
-        backend = fxpasses.Backend(memory_budget=budget)
+        backend = fxpasses.Backend(memory_budget=budget, host_budget=host_budget)
         function = torch.compile(job.function, backend=backend)
         job.step(function)
         if (found := peak(function)) > (planned := backend.report.peak_bytes_after):
             raise RuntimeError(
                 f"under {budget} the step peaks at {found}, and {planned} is planned"
             )
+        if host_budget:
+            progress(f"Under {budget}. {offloading(backend.report.graphs[-1].plan)}")
         return function, planned
 
-    bound, (least, least_bytes) = peak(job.checkpointed), within("min")
+    def peer(*args: torch.Tensor) -> Any:
+        with save_on_cpu(pin_memory=True) if host_budget else contextlib.nullcontext():
+            return job.checkpointed(*args)
+
+    bound, (least, least_bytes) = peak(peer), within("min")
     ours = {"within": within(max(bound, least_bytes))[0], "min": least}
-    steps = {name: functools.partial(job.step, f) for name, f in (functions | ours).items()}
-    steps = {name: steps[name] for name in ("checkpointed", *ours)}
-    ratios = time_ratios(steps, "checkpointed", settings.rounds)
+    steps = {name: functools.partial(job.step, f) for name, f in ({"peer": peer} | ours).items()}
+    ratios = time_ratios(steps, "peer", settings.rounds)
     stock = gradients_of(job, functions["stock"])
     errors = [relative_error(gradients_of(job, function), stock) for function in ours.values()]
     pairs = ((peak(function) / bound, ratios[name]) for name, function in ours.items())
@@ -148,6 +164,7 @@ def measure(name: str, settings: Settings, results: Connection) -> None:
         "memory": lambda: peaks(job, functions, settings.device),
         "time": lambda: times(job, functions, settings),
         "budgets": lambda: under_budgets(job, functions, settings),
+        "offloading": lambda: under_budgets(job, functions, settings, "auto"),
     }
     for part in settings.parts:
         results.send({part: parts[part]()})
@@ -176,16 +193,16 @@ def measure_until(deadline: float, name: str, settings: Settings) -> tuple[Figur
 
 def is_wrong(figures: Figures) -> bool:
     stock, ours = figures.get("gradients", (0, 0))
-    errors = ours, figures.get("budgets", (0,))[-1]
+    errors = ours, *(figures[part][-1] for part in UNDER_BUDGETS if part in figures)
     return not all(error <= max(TOLERANCE, 2 * stock) for error in errors)
 
 
 def without_values(figures: Figures) -> Figures:
     """What a simulation measures: the peaks."""
     kept = {part: values for part, values in figures.items() if part == "memory"}
-    if "budgets" in figures:
-        bound, within, _, least, _, _ = figures["budgets"]
-        kept["budgets"] = bound, within, None, least, None, None
+    for part in figures.keys() & UNDER_BUDGETS:
+        bound, within, _, least, _, _ = figures[part]
+        kept[part] = bound, within, None, least, None, None
     return kept
 
 
@@ -194,7 +211,7 @@ def cells(figures: Figures, parts: list[str]) -> list[str]:
         "gradients": (".1e", ".1e"),
         "memory": (".0f", ".2f", ".2f"),
         "time": (".1f", ".2f", ".2f"),
-        "budgets": (".0f", ".2f", ".2f", ".2f", ".2f", ".1e"),
+        **dict.fromkeys(UNDER_BUDGETS, (".0f", ".2f", ".2f", ".2f", ".2f", ".1e")),
     }
     texts = []
     for part in parts:
@@ -247,7 +264,10 @@ def parse() -> tuple[list[str], Settings, argparse.Namespace]:
         )
     if options.device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         parser.error(f"the {torch.cuda.get_device_name()} has no bfloat16")
-    parts = [part for part in PARTS if part in (options.only or PARTS)]
+    if options.device == "cpu" and "offloading" in (options.only or ()):
+        parser.error("a CPU has no host to offload to")
+    wanted = options.only or PARTS.keys() - ({"offloading"} if options.device == "cpu" else set())
+    parts = [part for part in PARTS if part in wanted]
     return names, Settings(size, options.device, parts, options.rounds), options
 
 

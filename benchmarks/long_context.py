@@ -20,9 +20,11 @@ from .real_workloads import Size, llama_model
 from .table import Table
 
 CARDS = {"24": 24 * 2**30, "80": 79 * 2**30}  # What each gives a process.
-LENGTHS = range(1024, 2**19, 1024)
+HOSTS = {"24": "64GiB", "80": "160GiB"}
+LONGEST = {"24": 2**17, "80": 2**19}  # That is tried.
+LENGTHS = range(1024, 2**19 + 1, 1024)
 LOSS_TILE = 1024
-HEADERS = ["Card", "Way", "Tokens", "Reserved, GiB", "Estimated time"]
+HEADERS = ["Card", "Way", "Tokens", "Reserved, GiB", "Offloaded, GiB", "Estimated time"]
 
 Loss = Callable[[torch.Tensor], torch.Tensor]
 
@@ -56,9 +58,8 @@ class Training:
         return False
 
 
-def checkpointed(card: str, tiles_loss: bool) -> list[Any]:
+def checkpointed_loss(training: Training, tiles_loss: bool) -> Loss:
     """It is spared a mask, which the simulated device's values might ask for."""
-    training = Training(card)
     training.model.enable_input_require_grads()
     for layer in training.base.model.layers:
         layer.forward = _checkpointing(layer.forward)
@@ -72,6 +73,13 @@ def checkpointed(card: str, tiles_loss: bool) -> list[Any]:
         hidden = training.base.model(tokens).last_hidden_state[0]
         tiles = zip(hidden.split(LOSS_TILE), tokens[0].split(LOSS_TILE), strict=True)
         return sum(checkpoint(of_rows, *tile, use_reentrant=False) for tile in tiles)
+
+    return loss
+
+
+def checkpointed(card: str, tiles_loss: bool) -> list[Any]:
+    training = Training(card)
+    loss = checkpointed_loss(training, tiles_loss)
 
     def runs_out(length: int) -> bool:
         gc.collect()
@@ -90,9 +98,9 @@ def _checkpointing(forward: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def planned(card: str, others: list[int]) -> list[list[Any]]:
+def planned(card: str, others: list[int], host: str | None) -> list[list[Any]]:
     """The longest row that `"auto"` does not refuse, and then the others' lengths."""
-    training, backend = Training(card), fxpasses.Backend(memory_budget="auto")
+    training, backend = Training(card), fxpasses.Backend(memory_budget="auto", host_budget=host)
     compiled = torch.compile(
         lambda x, mask: training.model(x, mask, labels=x).loss, backend=backend
     )
@@ -104,9 +112,9 @@ def planned(card: str, others: list[int]) -> list[list[Any]]:
         return compiled(tokens, mask)
 
     def row(length: int) -> list[Any]:
-        return [length, _reserved(), f"{backend.report.graphs[-1].plan.chosen.time:.2f}"]
+        return [length, _reserved(), *_plan_of(backend)]
 
-    for longest in LENGTHS[::-1]:
+    for longest in LENGTHS[LENGTHS.index(LONGEST[card]) :: -1]:
         if training.fits(loss, longest):
             break
         if torch.cuda.memory_stats()["num_ooms"]:
@@ -117,6 +125,11 @@ def planned(card: str, others: list[int]) -> list[list[Any]]:
         assert training.fits(loss, length)
         rows.append(row(length))
     return rows
+
+
+def _plan_of(backend: fxpasses.Backend) -> list[str]:
+    plan = backend.report.graphs[-1].plan
+    return [f"{plan.host.peak_bytes / 2**30:.1f}", f"{plan.chosen.time:.2f}"]
 
 
 def _reserved() -> str:
@@ -134,8 +147,9 @@ def main() -> None:
             table.add([f"{card} GB", name, *row])
             lengths.append(row[0])
         progress("compiling the step")
-        for row in in_new_process(planned, card, lengths):
-            table.add([f"{card} GB", "fxpasses", *row])
+        for name, host in (("fxpasses", None), (f"With {HOSTS[card]} of host", HOSTS[card])):
+            for row in in_new_process(planned, card, lengths, host):
+                table.add([f"{card} GB", name, *row])
 
 
 if __name__ == "__main__":

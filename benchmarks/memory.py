@@ -4,6 +4,7 @@ import argparse
 import functools
 import json
 import statistics
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from .measure import MIB, in_new_process, memory, progress, time_ratios
 from .table import Table
 
 PEERS = ["stock", "eager", "checkpointed", "checkpointed stock", "activation_memory_budget"]
-OURS = ["no budget", "checkpointing's peak", "halfway", "min"]
+OURS = ["no budget", "checkpointing's peak", "min"]
 MOST_NOISE = 0.05
+MOST_ERROR = 0.05  # Of the report's estimate of a peak.
 SHARE_SAVED = 0.2  # The value of PyTorch's `activation_memory_budget`.
 
 Results = dict[str, tuple[int, float]]  # By variant: the peak in bytes, and the time over stock's.
@@ -68,8 +70,11 @@ def blocks_run_by(function: Callable[[], object]) -> set[torch.nn.Module]:
     return {m for m in ran if isinstance(m, GradientCheckpointingLayer | ResNetBottleNeckLayer)}
 
 
-def compare(name: str, device: str, rounds: int) -> Results:
-    """Raises unless every budget holds, and our gradients are stock's."""
+def compare(name: str, device: str, rounds: int) -> tuple[Results, list[float]]:
+    """With the errors of the report's estimates, for stock and for no budget.
+
+    It raises unless every budget holds, and our gradients are stock's.
+    """
 
     def step(**options: Any) -> Step:
         progress(f"  {options or 'eager'}")
@@ -90,7 +95,12 @@ def compare(name: str, device: str, rounds: int) -> Results:
         # Dynamo tells compiled variants apart by their options.
         peers.append(step(options={"max_autotune": False}))
     bound, least = min(peers[2].peak, peers[3].peak), within("min")
-    ours = [step(backend="fxpasses"), within(bound), within((bound + least.peak) // 2), least]
+    ours = [step(backend=(backend := fxpasses.Backend())), within(bound), least]
+    report = backend.report
+    misses = [
+        report.peak_bytes_before / peers[0].peak - 1,
+        report.peak_bytes_after / ours[0].peak - 1,
+    ]
     expected = peers[0].gradients
     # Rounding alone moves a deep ResNet's gradients. With dropout, eager's tell nothing of that.
     noise = float((peers[1].gradients - expected).norm() / expected.norm())
@@ -101,7 +111,7 @@ def compare(name: str, device: str, rounds: int) -> Results:
         raise RuntimeError(f"{name}: gradients differ from stock's by {max(errors):.1e}")
     steps = dict(zip(PEERS + OURS, peers + ours, strict=True))
     times = time_ratios(steps, "stock", rounds)
-    return {variant: (each.peak, times[variant]) for variant, each in steps.items()}
+    return {variant: (each.peak, times[variant]) for variant, each in steps.items()}, misses
 
 
 def ratios(results: Results) -> dict[str, tuple[float, float]]:
@@ -131,13 +141,18 @@ def main() -> None:
         parser.error(f"unknown models {sorted(unknown)}; choose from {', '.join(MODELS)}")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("this torch has no CUDA device")
-    headers = ["Model", "Stock, MiB", *PEERS[1:], *OURS]
+    headers = ["Model", "Stock, MiB", *PEERS[1:], *OURS, "Estimate, stock", "Estimate, ours"]
     table, results = Table("Peak / time, as ratios to stock Inductor", headers), {}
-    for name in options.models or MODELS:
-        found = results[name] = in_new_process(compare, name, options.device, options.rounds)
-        table.add([f"`{name}`", f"{found['stock'][0] / MIB:.0f}", *cells(ratios(found))])
+    errors: list[float] = []
+    for name in options.models or [name for name in MODELS if name.startswith("deep_")]:
+        found, misses = in_new_process(compare, name, options.device, options.rounds)
+        results[name], errors = found, errors + misses
+        row = [f"`{name}`", f"{found['stock'][0] / MIB:.0f}", *cells(ratios(found))]
+        table.add([*row, *(f"{miss:+.1%}" for miss in misses)])
         options.output.write_text(json.dumps(results, indent=1))
     table.add(["Geometric mean", "", *cells(mean_ratios(list(results.values())))])
+    if max(map(abs, errors)) > MOST_ERROR:
+        sys.exit(f"An estimate is off by more than {MOST_ERROR:.0%}.")
 
 
 if __name__ == "__main__":

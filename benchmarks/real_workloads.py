@@ -94,12 +94,17 @@ def llama_8b(size: Size) -> Job:
     return causal_job(llama_model(size), 4, size(2048))
 
 
-def llama_8b_lora(size: Size) -> Job:
+def llama_8b_lora(size: Size, batch: int = 4, length: int = 2048) -> Job:
     """The same, with LoRA of rank 16 on every linear layer of the blocks."""
     import peft
 
     lora = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-    return causal_job(peft.get_peft_model(llama_model(size), lora), 4, size(2048))
+    return causal_job(peft.get_peft_model(llama_model(size), lora), batch, size(length))
+
+
+def llama_8b_long(size: Size) -> Job:
+    """The same LoRA on one row of 16,384 tokens, with three times the layers."""
+    return llama_8b_lora(size._replace(layers=3 * size.layers), 1, 16384)
 
 
 def llama_8b_accumulating(size: Size) -> Job:
@@ -177,7 +182,8 @@ def head(rows: int, width: int, classes: int, size: Size) -> Job:
 
 
 HEADS = [(8192, 4096, 128256), (4608, 4096, 128256), (2048, 896, 151936)]
-MODELS = llama_8b_lora, llama_8b, llama_8b_accumulating, qwen_05b, bert_large, vit_large, resnet_50
+LLAMAS = llama_8b_lora, llama_8b_long, llama_8b, llama_8b_accumulating
+MODELS = *LLAMAS, qwen_05b, bert_large, vit_large, resnet_50
 JOBS: dict[str, Callable[[Size], Job]] = {
     **{"head_{}x{}x{}".format(*shape): functools.partial(head, *shape) for shape in HEADS},
     **{model.__name__: model for model in MODELS},

@@ -28,7 +28,7 @@ from ..passes.infra.context import Compiler
 from ..planning.budget import Budget
 from ..planning.solver import lowest
 from ..runtime.budget import WithinBudget
-from ..runtime.offload.pool import check_can_offload, pool_for
+from ..runtime.offload.pool import PinnedPool, check_can_offload, pool_for
 from ..runtime.second_derivatives import refusing_second_derivatives
 from ..runtime.tiles import in_tiles
 from ..runtime.tiles.products import grouped_mm
@@ -66,8 +66,7 @@ class Compilation:
             traced.boundary = Boundary(held_again=1)
         traced.least_peak = self._least_peak
         has_gradients = any(map(requires_grad, steps_of(graph_module.graph)))
-        if has_gradients and self.host_budget is not None:
-            check_can_offload(device_of(graph_module.graph.nodes))
+        pool = self._pool(graph_module, has_gradients)
         in_tiles(), grouped_mm()  # Cached code may call them, and then no joint pass has run.
         try:
             graph_module = with_required_passes(self.pipeline).run(graph_module, traced, observer)
@@ -80,7 +79,6 @@ class Compilation:
         if self.budget is not None:
             chain, is_last = make_chain(), _torch.dynamo.graph_break_stack(graph_module) is None
             listener = observer.listener_for(chain)
-            pool = None if chain.device.type == "meta" else pool_for(self.host_budget, chain.device)
             compiled = WithinBudget(compiled, chain, self.budget, listener, is_last, written, pool)
         for wrap in reversed(traced.wrappers):
             compiled = wrap(compiled)
@@ -98,6 +96,13 @@ class Compilation:
     @property
     def _policy(self) -> Policy:
         return config.WITHOUT_BUDGET if self.budget is None else config.WITH_BUDGET
+
+    def _pool(self, graph_module: GraphModule, has_gradients: bool) -> PinnedPool | None:
+        """It is made before the compile, when no other rank has pinned anything yet."""
+        if self.host_budget is None or not has_gradients:
+            return None
+        check_can_offload(device := device_of(graph_module.graph.nodes))
+        return None if device.type == "meta" else pool_for(self.host_budget, device)
 
     def _least_peak(self, graph_module: GraphModule, cuts: Sequence[int]) -> int:
         copy = _torch.graphs.copy_graph_module(graph_module)

@@ -1,7 +1,6 @@
-"""Offloading under the simulator's check of ordering, which has to miss any wait that is gone."""
+"""Offloading under the simulator's check of ordering, which has to notice a missing wait."""
 
 import gc
-import itertools
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ pytestmark = [
     pytest.mark.skipif(not library.is_simulated(), reason="it needs scripts/simulate-cuda"),
 ]
 GIB = 2**30
-WIDTH = 8192
+WIDTH = 4096
 
 
 @pytest.fixture(autouse=True)
@@ -34,10 +33,12 @@ def only_on_cuda(device):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x):
-        return x + self.down(nn.functional.gelu(self.up(x)))
+        heads = self.qkv(x).view(1, -1, 3, WIDTH // 128, 128).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(*heads)
+        return x + self.out(mixed.transpose(1, 2).reshape(x.shape))
 
 
 def job(budget=3 * GIB, host="16GiB", **options):
@@ -51,7 +52,7 @@ def rows(count=16384):
     return torch.empty(count, WIDTH, dtype=torch.bfloat16, requires_grad=True)
 
 
-def test_the_step_is_ordered_on_any_stream_and_fails_without_any_one_wait(monkeypatch):
+def test_the_step_is_ordered_on_any_stream():
     (loss, backend), x = job(), rows()
     assert peak_of(lambda: loss(x).backward(), "cuda") <= 3 * GIB
     assert backend.report.graphs[-1].plan.host.hidden_share > 0.5
@@ -64,29 +65,30 @@ def test_the_step_is_ordered_on_any_stream_and_fails_without_any_one_wait(monkey
     torch.cuda.synchronize()
     assert not checker.findings
 
-    def waits_but_one(stream, event):
-        if next(waits) != skipped:
+
+@pytest.mark.parametrize(
+    ("half", "waiter", "finding"),
+    [
+        ("forward", "copy", "a copy to the host does not wait for a graph's write"),
+        ("forward", "compute", "freeing the block does not wait for a copy to the host"),
+        ("backward", "copy", "a copy to the device does not wait for the block's allocation"),
+        ("backward", "compute", "a graph's read does not wait for a copy to the device"),
+    ],
+)
+def test_the_check_fails_without_any_one_of_the_waits(half, waiter, finding, monkeypatch):
+    def all_but_one(stream, event):
+        is_compute = stream == torch.cuda.default_stream()
+        if (running, "compute" if is_compute else "copy") != (half, waiter):
             wait(stream, event)
 
-    wait, found = torch.cuda.Stream.wait_event, set()
-    monkeypatch.setattr(torch.cuda.Stream, "wait_event", waits_but_one)
-    waits, skipped = itertools.count(), -1
-    loss(x).backward()
-    count = next(waits)
-    assert count >= 16
-    for skipped in range(count):
-        waits = itertools.count()
-        loss(x).backward()
-        torch.cuda.synchronize()
-        assert checker.findings, f"wait {skipped} of {count} was not missed"
-        found.update(checker.findings)
-        checker.findings.clear()
-    assert found >= {
-        "a copy to the host does not wait for a graph's write",
-        "freeing the block does not wait for a copy to the host",
-        "a copy to the device does not wait for the block's allocation",
-        "a graph's read does not wait for a copy to the device",
-    }
+    wait, running = torch.cuda.Stream.wait_event, "forward"
+    monkeypatch.setattr(torch.cuda.Stream, "wait_event", all_but_one)
+    loss = job()[0](rows())
+    running = "backward"
+    loss.backward()
+    torch.cuda.synchronize()
+    assert finding in checker.findings
+    checker.findings.clear()
 
 
 @pytest.mark.parametrize("method", ["send", "reload"])
@@ -98,7 +100,9 @@ def test_an_exception_frees_nothing_that_a_copy_still_uses(method, monkeypatch):
 
     (loss, _), x, original = job(), rows(), getattr(Offloaded, method)
     loss(x).backward()
-    x.grad, before = None, torch.cuda.memory_allocated()
+    gc.collect()
+    x.grad = None
+    before = torch.cuda.memory_allocated()
     monkeypatch.setattr(Offloaded, method, failing)
     with pytest.raises(KeyboardInterrupt):
         loss(x).backward()

@@ -1,6 +1,11 @@
 """Pricing a schedule, with no graph at hand."""
 
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fxpasses import _torch
 from fxpasses.liveness.simulator import simulate
+from fxpasses.ops.costs import Growth
 from fxpasses.plan import Choice, Cost, SegmentCosts
 
 KEEP, DROP = Cost(held=10, forward=12, backward=15, time=3), Cost(0, 12, 20, 4)
@@ -26,3 +31,17 @@ def test_a_group_of_dropped_inputs_is_recomputed_together():
 
 def test_a_backward_that_retains_the_graph_frees_nothing():
     assert simulate(STEP, [Choice()] * 3, retains=True).backward == (49, 49, 49)
+
+
+def test_time_follows_symbolic_sizes_and_attention_does_so_twice():
+    def growth(function):
+        x = torch.empty(1, 2, 96, 16, device="cpu")
+        module = make_fx(function, tracing_mode="symbolic")(x)
+        length = next(iter(module.graph.nodes)).meta["val"].size(2)
+        found = Growth(module)
+        with _torch.sizes.assuming({length.node.expr: 960}):
+            return found.scaled(1000) / 1000
+
+    assert growth(torch.sin) == 10
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    assert 90 < growth(lambda x: attention(x, x, x)) <= 100

@@ -153,3 +153,26 @@ def test_a_model_that_returns_its_logits_is_planned():
 
     report = fxpasses.explain(loss_and_logits, (x,), memory_budget="min")
     assert 2 * GIB < report.peak_bytes_after < 3 * GIB  # The logits take two.
+
+
+def test_a_host_shortens_a_long_step_and_the_report_tells_what_it_offloads(tmp_path):
+    with torch.device("meta"):
+        layers = (
+            torch.nn.TransformerEncoderLayer(4096, 32, 4096, 0.0, batch_first=True)
+            for _ in range(6)
+        )
+        model, x = torch.nn.Sequential(*layers).bfloat16(), torch.empty(1, 32768, 4096).bfloat16()
+    report = fxpasses.explain(lambda: model(x).sum(), (), memory_budget="8GB", host_budget="16GiB")
+    plan = report.graphs[-1].plan
+    assert plan.fits
+    assert 0 < plan.host.peak_bytes == max(plan.host.live.forward) <= plan.host.limit == 2**34
+    assert plan.host.live.backward[-1] < plan.host.live.backward[0]
+    assert plan.chosen.time < 1.1  # Recomputing attention would take 1.2.
+    assert sum(share.nbytes for share in plan.at_peak) == plan.chosen.peak_bytes
+    assert "is offloaded to the host" in report.format(full=True)
+    line = f"{plan.host.hidden_share:.0%} of the copying is hidden"
+    assert line in str(report)
+    report.save(tmp_path / "report.html")
+    assert all(text in (tmp_path / "report.html").read_text() for text in (line, 'id="host"'))
+    report.save(tmp_path / "report.json")
+    assert fxpasses.Report.load(tmp_path / "report.json").graphs[-1].plan == plan

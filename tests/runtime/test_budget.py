@@ -313,3 +313,15 @@ def test_an_eager_view_that_no_schema_declares_is_no_new_memory():
     matrix, aten = torch.ones(512, 512), torch.ops.aten
     assert bytes_of_results(aten.neg.default, (matrix,), {}) == {matrix.device: matrix.nbytes}
     assert not bytes_of_results(aten._unsafe_view.default, (matrix, [-1]), {})
+
+
+def test_it_holds_when_the_first_of_two_forwards_runs_backward_first():
+    def step():
+        for loss in [compiled(x), compiled(x)]:
+            loss.backward()
+
+    model, x = Deep(depth=8), rows()
+    budget = measured(model, model, x)[0] // 2
+    compiled = within(budget, model)
+    model.zero_grad()
+    assert peak_of(step, x.device.type) <= budget

@@ -87,7 +87,9 @@ class SegmentState:
         own.update(slot for slot in read if any(saved[slot] is each for each in outputs))
         if self.pool is not None:
             self.offloaded = Offloaded(self.pool)
-            own.update(variants.options.offloadable, *variants.options.saved_inputs.values())
+            inputs = (slot for slots in variants.options.saved_inputs.values() for slot in slots)
+            made = (slot for slot in inputs if not isinstance(saved[slot], torch.nn.Parameter))
+            own.update(variants.options.offloadable, made)
         tensors = {slot: value for slot, value in enumerate(saved) if torch.is_tensor(value)}
         for slot, tensor in tensors.items():
             if slot in own or _torch.state.with_base(tensor)[1:]:

@@ -6,7 +6,6 @@ and what one length has used serves any other.
 
 import collections
 import functools
-import sys
 import threading
 import warnings
 import weakref
@@ -43,7 +42,11 @@ class Lease:
 class PinnedPool:
     def __init__(self, budget: Budget, device: torch.device) -> None:
         self.budget, self.device = budget, device
-        share = budget // config.FEWEST_SLABS if isinstance(budget, int) else sys.maxsize
+        # It is measured once, or a rank that came late would share only what the others had left.
+        self._limit = (
+            budget if isinstance(budget, int) else int(config.PINNED_SHARE * free_on_host())
+        )
+        share = self._limit // config.FEWEST_SLABS
         self._slab_bytes = min(config.LARGEST_SLAB_BYTES, 1 << max(0, share.bit_length() - 1))
         self._slabs: list[Tensor] = []
         # Ranges of all slabs laid end to end. A finalizer may add to them at any time.
@@ -66,7 +69,11 @@ class PinnedPool:
     def host(self, held: int = 0) -> Host:
         """For a step that has so many bytes in this pool already."""
         with self._lock:
-            return Host(self._idle_bytes() + self._growth() + held, self.budget == "min")
+            growth = self._growth()
+            if not isinstance(self.budget, int):
+                growth = min(growth, int(config.PINNED_SHARE * free_on_host(ranks=1)))
+            growth = growth // self._slab_bytes * self._slab_bytes
+            return Host(self._idle_bytes() + growth + held, self.budget == "min")
 
     def reserve(self, nbytes: int) -> None:
         """Have so many bytes idle, so that a step which cannot have them fails before it runs."""
@@ -101,18 +108,15 @@ class PinnedPool:
     def _growth(self) -> int:
         """The bytes that it may still pin. A process's devices share a budget."""
         pinned = sum(pool.pinned_bytes for pool in [*_pools.values()] if pool.budget == self.budget)
-        limit = self.budget
-        if not isinstance(limit, int):
-            limit = int(config.PINNED_SHARE * (free_on_host() + pinned))
-        return max(0, limit - pinned) // self._slab_bytes * self._slab_bytes
+        return max(0, self._limit - pinned)
 
     def _new_slab(self, lacking: int) -> Tensor:
         start = (
             f"host_budget={self.budget!r}: the step is planned to pin "
             f"{format_bytes(self.pinned_bytes + lacking)} of the host's memory, but"
         )
-        if lacking > self._growth():
-            raise HostMemoryError(f"{start} other steps or processes have taken the room since")
+        if max(lacking, self._slab_bytes) > self._growth():
+            raise HostMemoryError(f"{start} another step has taken the room since")
         # Linux would end the process, and not refuse the memory.
         if lacking > (free := free_on_host(ranks=1)):
             raise HostMemoryError(
@@ -145,7 +149,8 @@ def pool_for(budget: Budget | None, device: torch.device) -> PinnedPool | None:
     """Graphs that are compiled apart share one if they have the same budget and device."""
     if budget is None or not _has_a_host(device):
         return None
-    return _pools.setdefault((budget, device), PinnedPool(budget, device))
+    pool = _pools.get((budget, device))
+    return pool or _pools.setdefault((budget, device), PinnedPool(budget, device))
 
 
 def check_can_offload(device: torch.device) -> None:
