@@ -30,7 +30,7 @@ def folder(tmp_path, device):
 
 @pytest.mark.slow
 def test_it_counts_what_stays_and_reaches_further_than_checkpointing(folder, capsys):
-    assert main(["fit", str(folder), "--card", "24 gb", "--tokens", "8k"]) == 0
+    assert main(["fit", str(folder), "--card", "24 gb", "--tokens", "8k", "--host", "8GB"]) == 0
     output = capsys.readouterr().out
     assert "Weights take 2.9 GiB, gradients 2.9 GiB and the optimizer's state 5.7 GiB" in output
     assert re.search(r"1 x 8,192 tokens fit +yes +no", output)
@@ -58,7 +58,14 @@ def test_the_search_finds_the_largest_size_that_fits(floor, slope, curve, room):
 
 
 @pytest.mark.parametrize(
-    "options", ["--card 24", "--card min", "--card 1GB --tokens 0", "--card 1GB --lora 1,5"]
+    "options",
+    [
+        "--card 24",
+        "--card min",
+        "--card 1GB --tokens 0",
+        "--card 1GB --host 64",
+        "--card 1GB --lora 1,5",
+    ],
 )
 def test_a_bad_option_is_named(options, capsys):
     with pytest.raises(SystemExit, match="2"):

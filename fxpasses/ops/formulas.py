@@ -116,3 +116,8 @@ def _unpacking_bytes(operand: torch.Tensor) -> int:
 def int32_sums(call: Arguments) -> int:
     """An 8-bit matmul has them whole before it scales them, which a CPU does in float32."""
     return elements_of(tensors_in([call["result"]])[0]) * (12 if call["A"].is_cpu else 4)
+
+
+def pooling_indices(call: Arguments) -> int:
+    """With no generated code, offsets and indices are converted by way of many int64 tensors."""
+    return elements_of(call["result"]) * torch.int64.itemsize * (2 * len(call["kernel_size"]) + 3)

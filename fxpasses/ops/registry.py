@@ -118,6 +118,9 @@ MULTIPLICATIONS = Table(
     (CONVOLUTION_KERNELS, formulas.convolution_multiplications),
     (ATTENTION_KERNELS, formulas.attention_multiplications),
 )
+_POOLING_OFFSETS = Group(
+    "_low_memory_max_pool_with_offsets _low_memory_max_pool_offsets_to_indices"
+)
 # The bytes that a kernel takes while it runs.
 SCRATCH = Table(
     (CONVOLUTION_KERNELS, formulas.convolution_scratch),
@@ -125,6 +128,7 @@ SCRATCH = Table(
     (Group("bitsandbytes.gemm_4bit bitsandbytes.gemv_4bit"), formulas.dequantized_weight),
     (Group("bitsandbytes.dequantize_4bit"), formulas.dequantizing_scratch),
     (Group("bitsandbytes.int8_scaled_mm bitsandbytes.int8_mixed_scaled_mm"), formulas.int32_sums),
+    (_POOLING_OFFSETS, formulas.pooling_indices),
 )
 # What it takes beyond that, given its operands' real strides.
 KERNEL_COPIES = Table(

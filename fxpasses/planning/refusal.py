@@ -38,7 +38,9 @@ def refusal(model: StepModel, least: Schedule, budget: Budget, limit: int) -> Me
     if host := model.assumptions.host.limit:
         enough = search(model.costs, limit, model.assumptions.retains, Goal.HOST, math.inf)
         more = (
-            f"With {format_bytes(enough.host_bytes)} it would fit" if enough else "No more would do"
+            f"With {format_bytes(enough.host_bytes)} it would fit"
+            if enough
+            else "More would not help"
         )
         lines.append(f"The host_budget leaves {format_bytes(host)} for offloading. {more}.")
     rows = next((call.rows for call in model.calls if call.rows), 0)

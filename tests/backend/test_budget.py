@@ -189,6 +189,7 @@ def test_the_least_is_no_higher_than_with_no_budget_where_cuts_cost_more_than_th
     x.grad, backend = None, fxpasses.Backend(compiler="eager", memory_budget="min")
     peak, gradients = measured(torch.compile(model, backend=backend), model, x)
     assert peak < 1.01 * bound
+    assert peak <= backend.report.peak_bytes_after
     assert_close([*gradients, x.grad], expected)
     if not is_trained:  # With trained weights either set of cuts may be the lower.
         declined = remarks(backend.report, "CutIntoSegments", applied=False)

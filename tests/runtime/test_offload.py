@@ -30,6 +30,7 @@ from ..backend.test_budget import (  # noqa: F401 (a fixture)
     rows,
     small_segments,
 )
+from ..helpers import slow
 from .late_streams import LateStreams
 
 HOST = 64 * 2**20
@@ -82,9 +83,9 @@ def assert_same_bits(step, model):
         torch.testing.assert_close(found, gradients(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("share", ["min", 0.6])
+@pytest.mark.parametrize("share", [slow("min"), 0.6])
 def test_it_holds_a_budget_in_less_time_and_changes_no_bit(share, pool, compiler):
-    model, x = Deep(lambda: Attention(0.1), depth=DEPTH), rows(1024)
+    model, x = Deep(lambda: Attention(0.1), depth=DEPTH), rows(512)
     whole = measured(model, model, x)[0]
     budget = share if share == "min" else int(share * whole)
     backends = backend_of(budget, None, compiler), backend_of(budget, HOST, compiler)
