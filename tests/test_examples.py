@@ -99,6 +99,7 @@ def test_distributed(cpu_only):
     assert max(shares) < 80
 
 
+@pytest.mark.slow
 def test_ranks_stay_in_step_under_unequal_budgets(cpu_only):
     budgets = ["--memory-budget", "min", "1GB"]
     output = torchrun(EXAMPLES / "distributed.py", "--compiler", "eager", *budgets)

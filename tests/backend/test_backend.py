@@ -171,6 +171,7 @@ def pooling_from(path, blank_lines):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_a_warm_cache_gives_the_same_report_with_current_lines(empty_cache, tmp_path):
     function = pooling_from(tmp_path / "first.py", 0)
     cold = cached_report(function)

@@ -147,6 +147,7 @@ class UNet(nn.Module):
         return x.square().mean()
 
 
+@pytest.mark.slow
 def test_it_cuts_under_skip_connections_and_counts_a_convolutions_copies():
     model, x = UNet(), torch.randn(8, 3, 64, 64)
     whole, expected = measured(model, model, x)

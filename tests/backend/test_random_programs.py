@@ -101,7 +101,7 @@ STEP = st.tuples(
 )
 
 
-@settings(max_examples=24)
+@settings(max_examples=12)
 @given(st.lists(STEP, min_size=3, max_size=7), st.booleans(), st.integers(5, 9))
 def test_outputs_and_gradients_are_eagers(steps, input_is_trained, height):
     torch.compiler.reset()

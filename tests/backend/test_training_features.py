@@ -26,7 +26,6 @@ from ..helpers import (
     held_bytes,
     leaves,
     remarks,
-    slow,
     step,
     stock_backend,
 )
@@ -70,7 +69,8 @@ def share_held(ours, model, args, **options):
     return held_bytes(ours, args, parameters) / held_bytes(stock, args, parameters)
 
 
-@pytest.mark.parametrize("dynamic", [None, slow(True)])
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.slow
 def test_dynamic_shapes_compile_no_more_often_than_stock(dynamic):
     model = convnet()
     counts = []

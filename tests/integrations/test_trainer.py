@@ -101,6 +101,7 @@ def test_one_graph_serves_every_length_and_holds_no_logits(build, changes, compi
     assert ours.peak < LOGITS < peer.peak
 
 
+@pytest.mark.slow
 def test_evaluating_generating_saving_and_resuming_stay_as_they_were():
     saving = {"save_strategy": "steps", "save_steps": 2}
     peer, ours = Run(downloaded, **saving), Run(downloaded, "auto", **saving)

@@ -259,7 +259,9 @@ class Layers(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "attend", [sdpa, lambda *args: written_out(*args, cap=5)[0]], ids=["fused", "with a soft cap"]
+    "attend",
+    [sdpa, slow(lambda *args: written_out(*args, cap=5)[0])],
+    ids=["fused", "with a soft cap"],
 )
 def test_a_step_takes_less_than_one_mask_and_holds_its_budget(
     attend, monkeypatch, device, compiler

@@ -4,7 +4,7 @@ from torch import nn
 
 import fxpasses
 
-from ..helpers import check_backend, leaves, remarks, slow
+from ..helpers import check_backend, leaves, remarks
 
 NAME = "GatherMaxPoolGradients"
 
@@ -46,7 +46,8 @@ def test_compares_offsets_without_making_indices():
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("dynamic", [False, slow(True)])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_channels_last_under_inductor(dynamic):
     x = torch.randn(2, 16, 9, 12).contiguous(memory_format=torch.channels_last).requires_grad_()
     assert remarks(check_backend(nn.MaxPool2d(3, 2, 1), (x,), "inductor", dynamic=dynamic), NAME)

@@ -79,6 +79,7 @@ def test_symbolic_sizes_compile_once(compiler):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_images_under_inductor():
     layers = [nn.Conv2d(3, 20, 3), nn.ReLU(), nn.MaxPool2d(3, 2), nn.Conv2d(20, 24, 1), nn.ReLU6()]
     model = frozen(nn.Sequential(*layers, nn.AvgPool2d(2)))

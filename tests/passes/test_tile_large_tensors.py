@@ -204,6 +204,7 @@ def test_one_that_would_be_slower_waits_for_a_budget(device, monkeypatch):
     assert memory(lambda: compiled(x).sum(), device).peak < 2003 * 256 * 4
 
 
+@pytest.mark.slow
 def test_a_budget_does_not_cut_through_a_deep_stretch(device):
     model, x = mlp(WIDTH, *[32] * 14, WIDTH), torch.randn(8191, WIDTH)
     backend = fxpasses.Backend(compiler="eager", memory_budget="min")

@@ -70,6 +70,7 @@ def test_a_refusal_names_the_least_and_a_batch_that_then_fits(leave):
     assert measured(within("auto", model), model, x[: error.largest_batch])[0] <= least // 3
 
 
+@pytest.mark.slow
 def test_state_that_is_certain_to_come_is_refused_on_the_first_step_and_a_guess_is_not(leave):
     model, x = Deep(), rows(64)
     weights = sum(weight.nbytes for weight in model.parameters())

@@ -27,7 +27,7 @@ from ..backend.test_budget import (  # noqa: F401 (a fixture)
     small_segments,
     within,
 )
-from ..helpers import line_of
+from ..helpers import line_of, slow
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +66,7 @@ def scattered_back(blocks, x):
     return out.index_add_(0, index, blocks(x[index]))
 
 
+@pytest.mark.slow
 def test_a_size_that_no_cut_can_wait_for_counts_at_its_bound():
     model, x = Deep(body=scattered_back), rows(4096)
     least = least_of(model, x, fullgraph=True)
@@ -85,7 +86,7 @@ def test_a_size_with_no_bound_is_refused_with_its_line():
         within("1GB", loss, fullgraph=True)(*args)
 
 
-@pytest.mark.parametrize("first", ["grad", "backward"])
+@pytest.mark.parametrize("first", [slow("grad"), "backward"])
 def test_it_holds_over_a_backward_that_retains_the_graph_and_the_next(first):
     def step(function):
         loss = function(x)
@@ -162,7 +163,7 @@ def eagerly(x):
     "body",
     [
         lambda blocks, x: blocks[1:](eagerly(blocks[0](x))),
-        lambda blocks, x: eagerly(blocks(x)),
+        slow(lambda blocks, x: eagerly(blocks(x))),
     ],
     ids=["between", "after"],
 )
@@ -246,6 +247,7 @@ def test_an_output_counts_in_backward_only_if_the_caller_keeps_it():
         kept.sum().backward()
 
 
+@pytest.mark.slow
 def test_threads_with_equal_budgets_each_have_their_own(device):
     def steps(_):
         with torch.device(device):

@@ -126,6 +126,7 @@ def test_a_small_host_takes_some_inputs_and_the_rest_are_recomputed(device):
     assert_close(gradients, expected)
 
 
+@pytest.mark.slow
 def test_a_refusal_tells_what_host_would_do(pool):
     model, x = Deep(depth=24), rows()
     torch.compile(model, backend=(backend := backend_of("min")))(x).backward()

@@ -23,7 +23,8 @@ def test_a_view_after_each_operator(device):
     assert sum(verdict.startswith("right") for verdict in verdicts.values()) >= 20
 
 
-@pytest.mark.parametrize("seed", [slow(0), 1])
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_pytorchs_own_samples(seed, device):
     if device != "cpu":
         pytest.skip("the sweep samples on the CPU")

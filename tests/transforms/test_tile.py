@@ -353,7 +353,7 @@ def language_model(name):
     return peft.get_peft_model(model, lora) if name == "lora" else model
 
 
-@pytest.mark.parametrize("name", ["gemma2", slow("cohere"), "lora"])
+@pytest.mark.parametrize("name", [slow("gemma2"), slow("cohere"), "lora"])
 def test_heads_as_transformers_and_peft_write_them(name, device):
     model, ids = language_model(name), torch.randint(CLASSES, (BATCH, 64))
     backend = fxpasses.Backend(compiler="eager")
