@@ -110,17 +110,7 @@ class StepModel:
         is_forward, peak = schedule.peak_at
         turn = peak if is_forward else self._back(peak)
         away = self._on_host(schedule)
-        inputs = (self.places[place] for place in away)
-        gone = {(call, node) for call, i in inputs for node in call.offloadable_inputs(i)}
-        left = {
-            key for call, _ in gone for key, p in call.left_inputs.items() if (call, p.node) in gone
-        }
-        gone |= {
-            (c, c.chain.outputs[i].node)
-            for c in self.calls
-            for i, k in c.outputs.items()
-            if k in left
-        }
+        gone = {each for place in away for each in self._offloadable_inputs(place)}
         alive = ((call, life) for call, life in self._lives if turn in life.turns)
         found = [(call, [life]) for call, life in alive if (call, life.node) not in gone]
         is_all_held = self.assumptions.retains and not is_forward
@@ -153,6 +143,15 @@ class StepModel:
                 here = range(place, span.stop if choice.is_prefetched else span.start)
             found |= {place} if choice.offloads and peak not in here else set()
         return found
+
+    def _offloadable_inputs(self, place: int) -> Iterator[tuple[Call, Node]]:
+        """As its own call knows them, and as the calls that made them do."""
+        call, index = self.places[place]
+        yield from ((call, node) for node in call.offloadable_inputs(index))
+        left = {key for key, port in call.left_inputs.items() if port.saver == index}
+        for maker in self.calls if left else ():
+            made = (i for i, key in maker.outputs.items() if key in left)
+            yield from ((maker, maker.chain.outputs[i].node) for i in made)
 
     def _back(self, segment: int) -> int:
         """The turn of its backward."""

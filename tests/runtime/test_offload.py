@@ -247,6 +247,20 @@ def test_memory_that_cannot_be_had_is_refused_before_the_step(monkeypatch):
         compiled(x)
 
 
+def test_a_step_that_waits_survives_a_refusal_of_the_next(monkeypatch):
+    model, x = Deep(depth=DEPTH), rows()
+    whole, expected = measured(model, model, x)
+    compiled = torch.compile(model, backend=backend_of(whole, "1GB"))
+    model.zero_grad()
+    first = compiled(x)
+    with monkeypatch.context() as patch, pytest.raises(fxpasses.HostMemoryError):
+        patch.setattr(pools.PinnedPool, "_idle_bytes", lambda self: 0)
+        patch.setattr(pools, "free_on_host", lambda ranks=None: 0)
+        compiled(x)
+    first.backward()
+    assert_close([each.grad for each in model.parameters()], expected)
+
+
 def test_auto_takes_a_share_of_what_this_rank_has(monkeypatch):
     monkeypatch.setattr("fxpasses.runtime.free_memory._left_by_containers", lambda: [2**32])
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")

@@ -222,6 +222,7 @@ class BudgetManager:
                 return model, schedule
 
     def _follow(self, model: StepModel, schedule: Schedule) -> None:
+        reserve(self._entries, model, schedule)  # It may refuse, so nothing has changed yet.
         changed = []
         for place, state in enumerate(states_of(self._entries, model)):
             (call, index), choice = model.places[place], schedule.choices[place]
@@ -235,10 +236,9 @@ class BudgetManager:
             elif state.offloaded:
                 state.offloaded.wait()  # The new plan has no room for a copy that is under way.
             state.to_offload = call.offloaded_slots(index, choice) if state.pool else ()
-        reserve(self._entries, model, schedule)
-        for state in changed:
-            state.offload()
         model.adopt(schedule)
+        for state in changed:  # Only now, since what another has dropped may make its room.
+            state.offload()
         self._planned_peak, self.is_behind = schedule.peak, False
         self._ceiling = (
             self.limit if isinstance(self.limit, int) else max(schedule.forward, default=0)
