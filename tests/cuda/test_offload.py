@@ -70,8 +70,8 @@ def test_the_step_is_ordered_on_any_stream():
     ("half", "waiter", "finding"),
     [
         ("forward", "copy", "a copy to the host does not wait for a graph's write"),
-        ("forward", "compute", "freeing the block does not wait for a copy to the host"),
-        ("backward", "copy", "a copy to the device does not wait for the block's allocation"),
+        ("forward", "compute", "freeing a storage does not wait for a copy to the host"),
+        ("backward", "copy", "a copy to the device does not wait for its allocation"),
         ("backward", "compute", "a graph's read does not wait for a copy to the device"),
     ],
 )

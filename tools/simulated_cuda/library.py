@@ -26,12 +26,6 @@ def pinned_bytes() -> int:
     return function()
 
 
-def is_device_pointer(address: int) -> bool:
-    function = stand_in().is_device_pointer
-    function.restype = ctypes.c_bool
-    return function(ctypes.c_void_p(address))
-
-
 def make_all_copies_real() -> None:
     """Tensors that are copied to the device then take up the host's memory."""
     _variable("simulated_copy_limit").value = -1

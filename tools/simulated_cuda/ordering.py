@@ -1,19 +1,19 @@
-"""The check of ordering: every copy over the bus against all else that touches its memory.
+"""The check of ordering: each copy on a side stream against all else that touches its memory.
 
 It runs in each simulated process, prints what it finds, and then makes the process fail.
 `torch.cuda._sanitizer` would see neither Triton's kernels, nor slices, nor a block that is freed
-while a copy reads it. Here a compiled graph reads its inputs and writes its results, and the
-allocator writes to a block as it gives it out and takes it back. Eager operators are not seen.
+while a copy reads it. Here a compiled graph reads its inputs and writes its results, and a storage
+is written to as it is allocated and freed. Other eager operators are not seen.
 """
 
 import atexit
-import bisect
 import ctypes
 import enum
 import itertools
 import os
 import sys
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -29,7 +29,7 @@ Clock = dict[int, int]  # By stream, the number of its last access that is known
 class Call(enum.IntEnum):
     """As in `stand_in.h`."""
 
-    RECORD, WAIT, SYNC_EVENT, SYNC_STREAM, SYNC_DEVICE, COPY = range(6)
+    RECORD, WAIT, SYNC_EVENT, SYNC_STREAM, SYNC_DEVICE = range(5)
 
 
 class Access(NamedTuple):
@@ -40,6 +40,11 @@ class Access(NamedTuple):
     is_copy: bool = False
 
 
+class Block(NamedTuple):
+    stream: int  # The allocator reuses it there.
+    accesses: dict[Any, Access]  # The last of each kind from each stream.
+
+
 class Checker:
     def __init__(self) -> None:
         self.findings: list[str] = []
@@ -48,68 +53,63 @@ class Checker:
         self._streams: dict[int, Clock] = defaultdict(dict)
         self._events: dict[int, Clock] = {}
         self._host: Clock = {}  # All that is launched from now on comes after this.
-        self._starts: list[int] = []  # Of the blocks that are given out, in order.
-        # For each block: its stream, and the last access of each kind from each stream.
-        self._blocks: dict[int, tuple[int, dict[Any, Access]]] = {}
+        self._blocks: dict[int, Block] = {}  # By the id of the storage.
         self._pinned: dict[int, dict[range, Access]] = defaultdict(dict)  # By stream.
 
-    def on_call(self, call: int, stream: int, first: int, second: int, size: int) -> None:
+    def on_call(self, call: int, stream: int, event: int) -> None:
         with self._lock:
             if call == Call.RECORD:
-                self._events[first] = dict(self._streams[stream])
+                self._events[event] = dict(self._streams[stream])
             elif call == Call.WAIT:
-                _advance(self._streams[stream], [self._events.get(first, {})])
+                _advance(self._streams[stream], [self._events.get(event, {})])
             elif call == Call.SYNC_EVENT:
-                _advance(self._host, [self._events.get(first, {})])
+                _advance(self._host, [self._events.get(event, {})])
             elif call == Call.SYNC_STREAM:
                 _advance(self._host, [self._streams[stream]])
-            elif call == Call.SYNC_DEVICE:
-                _advance(self._host, self._streams.values())
             else:
-                self._copy(stream, first, second, size)
+                _advance(self._host, self._streams.values())
 
-    def allocate(self, address: int, stream: int) -> None:
+    def touch(self, storages: Iterable[Any], what: str, *, writes: bool) -> None:
         with self._lock:
-            bisect.insort(self._starts, address)
-            self._blocks[address] = stream, {}
-            self.touch([address], stream, "the block's allocation", writes=True)
+            access = self._next(_stream(), what, writes)
+            for storage in storages:
+                self._note(self._block_of(storage, access.stream), access)
 
-    def free(self, address: int) -> None:
+    def copy(self, target: Any, source: Any, compute_stream: int) -> None:
         with self._lock:
-            if address in self._blocks:
-                self.touch([address], self._blocks[address][0], "freeing the block", writes=True)
-                del self._blocks[address], self._starts[bisect.bisect_left(self._starts, address)]
+            self.copies += 1
+            on_device, on_host = (target, source) if target.is_cuda else (source, target)
+            what = f"a copy to the {'device' if target.is_cuda else 'host'}"
+            access = self._next(stream := _stream(), what, target.is_cuda)._replace(is_copy=True)
+            self._note(self._block_of(on_device.untyped_storage(), compute_stream), access)
+            span = range(on_host.data_ptr(), on_host.data_ptr() + on_host.nbytes)
+            self._pinned[stream][span] = access = access._replace(writes=not target.is_cuda)
+            for other in self._pinned.keys() - {stream}:
+                for each, earlier in self._pinned[other].items():
+                    if each.start < span.stop and span.start < each.stop:
+                        self._check(earlier, access)
 
-    def touch(self, blocks: Iterable[int], stream: int, what: str, *, writes: bool) -> None:
+    def _block_of(self, storage: Any, stream: int) -> Block:
+        """One that is new here may have been in use by anything that its stream has run so far."""
+        if id(storage) not in self._blocks:
+            last = Access(stream, self._streams[stream].get(stream, 0), "its allocation", True)
+            self._blocks[id(storage)] = Block(stream, {None: last})
+            weakref.finalize(storage, self._free, id(storage)).atexit = False
+        return self._blocks[id(storage)]
+
+    def _free(self, key: int) -> None:
         with self._lock:
-            access = self._next(stream, what, writes)
-            for block in self._blocks.keys() & blocks:
-                self._note(block, access)
-
-    def _copy(self, stream: int, target: int, source: int, size: int) -> None:
-        self.copies += 1
-        is_reload = library.is_device_pointer(target)
-        on_device, on_host = (target, source) if is_reload else (source, target)
-        what = "a copy to the device" if is_reload else "a copy to the host"
-        access = self._next(stream, what, is_reload)._replace(is_copy=True)
-        if place := bisect.bisect_right(self._starts, on_device):
-            self._note(self._starts[place - 1], access)
-        span, access = range(on_host, on_host + size), access._replace(writes=not is_reload)
-        for other in self._pinned.keys() - {stream}:
-            for each, earlier in self._pinned[other].items():
-                if each.start < span.stop and span.start < each.stop:
-                    self._check(earlier, access)
-        self._pinned[stream][span] = access
+            block = self._blocks.pop(key)
+            self._note(block, self._next(block.stream, "freeing a storage", writes=True))
 
     def _next(self, stream: int, what: str, writes: bool) -> Access:
         self._streams[stream][stream] = number = next(self._numbers)
         return Access(stream, number, what, writes)
 
-    def _note(self, block: int, access: Access) -> None:
-        accesses = self._blocks[block][1]
-        for earlier in [*accesses.values()]:
+    def _note(self, block: Block, access: Access) -> None:
+        for earlier in [*block.accesses.values()]:
             self._check(earlier, access)
-        accesses[access.stream, access.writes, access.is_copy] = access
+        block.accesses[access.stream, access.writes, access.is_copy] = access
 
     def _check(self, earlier: Access, later: Access) -> None:
         if not ((earlier.is_copy or later.is_copy) and (earlier.writes or later.writes)):
@@ -127,23 +127,21 @@ def _advance(clock: Clock, others: Iterable[Clock]) -> None:
 
 
 checker = Checker()
-_LISTENER = ctypes.CFUNCTYPE(None, ctypes.c_int, *[ctypes.c_size_t] * 4)(checker.on_call)
+_LISTENER = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t)(checker.on_call)
 
 
 def listen(torch: ModuleType) -> None:
-    from torch.cuda import _gpu_trace
-
     listener = ctypes.c_void_p.in_dll(library.stand_in(), "simulated_listener")
     listener.value = ctypes.cast(_LISTENER, ctypes.c_void_p).value
-    torch._C._activate_gpu_trace()
-    _gpu_trace.register_callback_for_memory_allocation(lambda at: checker.allocate(at, _stream()))
-    _gpu_trace.register_callback_for_memory_deallocation(checker.free)
+    _watch_side_streams(torch)
 
     @atexit.register
     def report() -> None:
         listener.value = None
         if checker.copies:
-            counts = f"{checker.copies} copies over the bus, {len(checker.findings)} out of order"
+            counts = (
+                f"{checker.copies} copies on side streams, {len(checker.findings)} out of order"
+            )
             pinned = f"{library.pinned_bytes() / 2**30:.1f} GiB pinned"
             print(f"simulate-cuda: {counts}; {pinned}", file=sys.stderr, flush=True)
         if checker.findings:
@@ -151,25 +149,56 @@ def listen(torch: ModuleType) -> None:
             os._exit(FAILED)
 
 
+def _watch_side_streams(torch: ModuleType) -> None:
+    class Copies(torch.overrides.TorchFunctionMode):
+        def __init__(self) -> None:
+            self._compute_stream = _stream()
+
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func is torch.Tensor.copy_ and {
+                args[0].is_cuda,
+                getattr(args[1], "is_cuda", None),
+            } == {True, False}:
+                checker.copy(*args[:2], self._compute_stream)
+            return func(*args, **kwargs or {})
+
+    context = torch.cuda.StreamContext
+    enter, leave = context.__enter__, context.__exit__
+
+    def entering(self: Any) -> None:
+        self.copies = Copies().__enter__()
+        enter(self)
+
+    def leaving(self: Any, *error: Any) -> None:
+        leave(self, *error)
+        self.copies.__exit__(*error)
+
+    context.__enter__, context.__exit__ = entering, leaving
+
+
 def watch_graphs(output_code: ModuleType) -> None:
     call: Callable[..., Any] = output_code.CompiledFxGraph.__call__
 
     def watched(graph: Any, inputs: list[Any]) -> Any:
-        if blocks := _blocks_of(inputs):
-            checker.touch(blocks, _stream(), "a graph's read", writes=False)
+        # The graph frees its inputs as it goes, so nothing here may hold them.
+        if given := weakref.WeakSet(_storages_of(inputs)):
+            checker.touch(_storages_of(inputs), "a graph's read", writes=False)
         results = call(graph, inputs)
-        if made := _blocks_of(results) - blocks:
-            checker.touch(made, _stream(), "a graph's write", writes=True)
+        if made := [each for each in _storages_of(results) if each not in given]:
+            checker.touch(made, "a graph's write", writes=True)
         return results
 
     output_code.CompiledFxGraph.__call__ = watched
 
 
-def _blocks_of(values: Iterable[Any]) -> set[int]:
+def _storages_of(values: Iterable[Any]) -> list[Any]:
     torch = sys.modules["torch"]
     plain = (each for each in values if type(each) in (torch.Tensor, torch.nn.Parameter))
-    dense = (each for each in plain if each.is_cuda and each.layout == torch.strided)
-    return {each.untyped_storage().data_ptr() for each in dense}
+    return [
+        each.untyped_storage() for each in plain if each.is_cuda and each.layout == torch.strided
+    ]
 
 
 def _stream() -> int:

@@ -113,7 +113,6 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMe
   bool is_to_host = kind == cudaMemcpyDeviceToHost;
   if (kind == cudaMemcpyDeviceToDevice || !has(&pinned, is_to_host ? to : from))
     return cudaMemcpy(to, from, size, kind);
-  tell(COPY, stream, to, from, size);
   take_seconds(size / BUS_BYTES_A_SECOND);
   // Filling it with zeros would take the memory that is only simulated.
   return size <= simulated_copy_limit ? cudaMemcpy(to, from, size, kind) : cudaSuccess;

@@ -17,8 +17,8 @@ extern atomic_size_t simulated_reads;  // Copies from the device to the host.
 extern size_t simulated_copy_limit;    // Longer copies and fills leave memory untouched.
 
 // What orders work across streams, as `ordering.py` is told of it.
-enum Call { RECORD, WAIT, SYNC_EVENT, SYNC_STREAM, SYNC_DEVICE, COPY };
-void tell(enum Call call, const void *stream, const void *first, const void *second, size_t size);
+enum Call { RECORD, WAIT, SYNC_EVENT, SYNC_STREAM, SYNC_DEVICE };
+void tell(enum Call call, const void *stream, const void *event);
 
 // The simulated clock moves only for copies over the bus and for half-precision matmuls.
 #define BUS_BYTES_A_SECOND 25e9

@@ -1,17 +1,17 @@
 // Streams and events. Nothing runs, so all is done at once, but a listener hears of each order.
 #include "stand_in.h"
 
-void (*simulated_listener)(int, const void *, const void *, const void *, size_t);
+void (*simulated_listener)(int, const void *, const void *);
 static atomic_size_t nanoseconds;
 
-void tell(enum Call call, const void *stream, const void *first, const void *second, size_t size) {
-  if (simulated_listener) simulated_listener(call, stream, first, second, size);
+void tell(enum Call call, const void *stream, const void *event) {
+  if (simulated_listener) simulated_listener(call, stream, event);
 }
 
 void take_seconds(double seconds) { nanoseconds += (size_t)(seconds * 1e9); }
 
 cudaError_t cudaDeviceSynchronize(void) {
-  tell(SYNC_DEVICE, NULL, NULL, NULL, 0);
+  tell(SYNC_DEVICE, NULL, NULL);
   return cudaSuccess;
 }
 
@@ -48,12 +48,12 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  tell(SYNC_STREAM, stream, NULL, NULL, 0);
+  tell(SYNC_STREAM, stream, NULL);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
-  tell(WAIT, stream, event, NULL, 0);
+  tell(WAIT, stream, event);
   return cudaSuccess;
 }
 
@@ -72,7 +72,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) { free(event); return cudaSucces
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   *(size_t *)event = nanoseconds;
-  tell(RECORD, stream, event, NULL, 0);
+  tell(RECORD, stream, event);
   return cudaSuccess;
 }
 
@@ -84,7 +84,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 SUCCEEDS(cudaEventQuery)
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  tell(SYNC_EVENT, NULL, event, NULL, 0);
+  tell(SYNC_EVENT, NULL, event);
   return cudaSuccess;
 }
 
