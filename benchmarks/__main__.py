@@ -54,6 +54,7 @@ def run(name: str, command: str, folder: Path, cores: "queue.Queue[int]") -> boo
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("folder", type=Path, help="for the tables, the logs and the charts")
+    parser.add_argument("--models", action="store_true", help="run the deep models alone")
     parser.add_argument("--cores", type=int, default=2, help="how many commands run at once")
     options, start, cores = parser.parse_args(), time.monotonic(), queue.Queue[int]()
     if options.cores < 1:
@@ -61,8 +62,9 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     for core in sorted(os.sched_getaffinity(0))[: options.cores]:
         cores.put(core)
+    commands = [each for each in COMMANDS.items() if each[0] in MODELS or not options.models]
     with ThreadPoolExecutor(cores.qsize()) as pool:
-        passed = [*pool.map(lambda each: run(*each, options.folder, cores), COMMANDS.items())]
+        passed = [*pool.map(lambda each: run(*each, options.folder, cores), commands)]
     chart = " ".join(["chart", *(f"{{folder}}/{n}.json" for n in MODELS), "{folder}/memory.svg"])
     passed.append(run("chart", chart, options.folder, cores))
     progress(f"The run took {(time.monotonic() - start) / 60:.0f} minutes.")
