@@ -228,7 +228,7 @@ def test_views_come_back_with_their_base_and_their_bits(pool):
 
 
 def test_the_pool_lends_each_byte_once():
-    pool, draw, leases = pools.PinnedPool(2**20, torch.empty(0).device), random.Random(0), {}
+    pool, draw, leases = pools.pool_for(3 * 2**19, torch.empty(0).device), random.Random(0), {}
     for value in range(200):
         if len(leases) > 6:
             del leases[draw.choice([*leases])]
