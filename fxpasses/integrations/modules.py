@@ -113,7 +113,8 @@ class TrainingCall:
         """The caller will compute it, out of sight."""
         leaves = _torch.pytree.tree_leaves(outputs)
         trained = [each for each in leaves if isinstance(each, torch.Tensor) and each.requires_grad]
-        if trained and all(each.ndim for each in trained) and self.settings.budget is not None:
+        budget = self.settings.budgets.memory
+        if trained and all(each.ndim for each in trained) and budget is not None:
             largest = max(trained, key=torch.numel)
             nbytes = config.TENSORS_OF_A_LOSS * largest.numel() * torch.float32.itemsize
-            manager_for(self.settings.budget, largest.device).leave_room(nbytes)
+            manager_for(budget, largest.device).leave_room(nbytes)

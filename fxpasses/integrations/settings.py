@@ -28,7 +28,7 @@ class Settings:
         check_compiler(compiler)
         if budgets.host is not None and not torch.cuda.is_available():
             check_can_offload(torch.device("cpu"))  # The model itself may yet be moved.
-        self.compiler, (self.budget, self.host_budget) = compiler, budgets
+        self.compiler, self.budgets = compiler, budgets
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and vars(self) == vars(other)
@@ -40,8 +40,7 @@ class Settings:
             code, function.__globals__, None, function.__defaults__, function.__closure__
         )
         own.__kwdefaults__ = function.__kwdefaults__
-        backend = _backend(self.compiler, Budgets(self.budget, self.host_budget))
-        return torch.compile(own, backend=backend), code
+        return torch.compile(own, backend=_backend(self.compiler, self.budgets)), code
 
     @contextlib.contextmanager
     def step(
@@ -59,7 +58,7 @@ class Settings:
             narrowing_tiles(),
             # Segments already hand their gradients to DDP block by block.
             _torch.dynamo_config.patch(optimize_ddp=False),
-            around_compiled_call(self.budget),
+            around_compiled_call(self.budgets.memory),
         ):
             yield
 

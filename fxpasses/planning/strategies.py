@@ -91,10 +91,12 @@ def options_of(graph: SplitGraph, strategies: Strategies) -> SegmentOptions:
     found = SegmentOptions(Profile(first.forward_lives), [], graph.names, [n.name for n in roots])
     found.forward_time, found.forward_growth = time_of(graph.forward), Growth(graph.forward)
     found.frees_tangents = _frees_tangents(graph)
-    found.offloadable = frozenset(_offloadable(graph))
+    found.offloadable = frozenset(offloadable := _offloadable(graph))
     for offer in offers:
         told, names = len(graph.remarks), offer.plan.strategies
         option = _priced(offer, graph, strategies, max(first.forward))
+        kept = dict.fromkeys(n for slot, n in offloadable.items() if slot not in option.dropped)
+        option.offloadable = Profile([Lifetime(n, bytes_of(n), range(1), "saved") for n in kept])
         if names and option.dropped == found.frontier[-1].dropped:
             option.growth = found.frontier[-1].growth  # A loop hides its operators' sizes.
         if not names or strategies[names[-1]].pays(option, found.frontier[-1]):
@@ -141,13 +143,10 @@ def _priced(offer: Option, graph: SplitGraph, strategies: Strategies, whole_peak
     # Forward makes the peak only where it needs more than backward.
     is_lower = max(live.forward) < (1 - config.LEAST_GAIN_OF_A_VARIANT) * whole_peak
     is_lean = is_lower and whole_peak > max(live.backward)
-    dropped = graph.dropped_by(offer.plan)
-    kept = dict.fromkeys(root for slot, root in _offloadable(graph).items() if slot not in dropped)
     return replace(
         offer,
-        dropped=dropped,
+        dropped=graph.dropped_by(offer.plan),
         growth=Growth(graph.forward, backward),
-        offloadable=Profile([Lifetime(root, bytes_of(root), range(1), "saved") for root in kept]),
         held=Profile(live.saved),
         backward=Profile(live.backward_lives),
         time=time,
